@@ -1,0 +1,1 @@
+"""How workers find each other, exchange tensors and notice that one is missing."""

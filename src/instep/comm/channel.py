@@ -1,0 +1,107 @@
+"""A channel carries one kind of exchange, so workers that are out of step never mix two kinds."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+#: Adds slices of every worker's pieces, given in worker order, into its second argument.
+Combine = Callable[[Sequence[torch.Tensor], torch.Tensor], None]
+
+BUCKET_BYTES = 4 << 20
+
+
+class Channel(Protocol):
+    """Every member must make the same calls. Tensors are flat."""
+
+    bytes_sent: int
+    #: How much of the gradient to hand over at a time while the backward pass goes on.
+    bucket_bytes: int
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        """Begin to replace `tensor` by its sum over the members."""
+
+    def wait(self) -> None:
+        """Complete the sums that were begun."""
+
+    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
+        """Replace `pieces[0]` by the combination of all pieces; member i has `counts[i]`."""
+
+    def close(self) -> None: ...
+
+
+class Alone:
+    """The channel of a group of one."""
+
+    bytes_sent = 0
+    bucket_bytes = BUCKET_BYTES
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def wait(self) -> None:
+        pass
+
+    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
+        assert len(pieces) == 1, "a lone worker owns the whole tree"
+
+    def close(self) -> None:
+        pass
+
+
+class TorchChannel:
+    """Through a process group of its own: NCCL between GPUs, and gloo otherwise."""
+
+    # Elements of each piece that `fold` moves at a time, which bounds its spare memory.
+    _FOLD_CHUNK = 1 << 22
+    # Up to here latency outweighs bytes, so every member gathers all pieces in one go.
+    _SMALL_BYTES = 1 << 16
+
+    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
+        self.size, self.index = group.size(), group.rank()
+        self.bytes_sent = 0
+        self.bucket_bytes = 25 << 20 if backend == "nccl" else BUCKET_BYTES
+        self._group, self._backend = group, backend
+        self._pending: list[dist.Work] = []
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        self._pending.append(dist.all_reduce(tensor, group=self._group, async_op=True))
+        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.pop(0).wait()
+
+    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
+        if pieces[0].nbytes * sum(counts) <= self._SMALL_BYTES:
+            mine = torch.stack(list(pieces))
+            combine(self.trade([mine] * self.size, counts).unbind(), pieces[0])
+            return
+        # Each member combines one slice of all pieces, and then hands its slice round.
+        for chunks in zip(*(piece.split(self._FOLD_CHUNK) for piece in pieces), strict=True):
+            slices = torch.stack(chunks).tensor_split(self.size, dim=1)
+            total = torch.empty_like(slices[self.index][0])
+            combine(self.trade(slices, counts, total.shape).unbind(), total)
+            chunks[0].copy_(self.trade([total] * self.size, [s.shape[1] for s in slices]))
+
+    def trade(
+        self,
+        outgoing: Sequence[torch.Tensor],
+        rows: Sequence[int],
+        row_shape: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        """Send `outgoing[i]` to member i, and return the `rows[i]` rows from each, joined."""
+        shape = outgoing[0].shape[1:] if row_shape is None else torch.Size(row_shape)
+        sent = torch.cat([part.reshape(-1) for part in outgoing])
+        device = sent.device
+        if self._backend == "gloo":
+            sent = sent.cpu()
+        received = sent.new_empty(sum(rows) * shape.numel())
+        splits_in, splits_out = [n * shape.numel() for n in rows], [p.numel() for p in outgoing]
+        dist.all_to_all_single(received, sent, splits_in, splits_out, group=self._group)
+        self.bytes_sent += sent.nbytes - outgoing[self.index].nbytes
+        return received.view(sum(rows), *shape).to(device)
+
+    def close(self) -> None:
+        pass  # torch ends all process groups together.

@@ -1,0 +1,116 @@
+"""From what each worker last reported to one message: pure functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from instep.errors import name_workers
+
+#: Seconds between a worker's reports.
+BEAT = 0.5
+EXIT = "exit"
+
+
+class Call(NamedTuple):
+    """Where a worker is in the sequence of calls that all workers must make alike."""
+
+    ordinal: int = 0
+    #: Empty between calls.
+    name: str = ""
+    #: It may wait for any length of time.
+    patient: bool = False
+    #: It is part of the sequence, so the others' call with this ordinal must have this name.
+    shared: bool = True
+
+
+@dataclass
+class View:
+    """One worker, as another last heard of it."""
+
+    rank: int
+    host: str
+    call: Call
+    line: str = "instep.init()"
+    #: Seconds since `call` last changed, and since the last report.
+    unchanged: float = 0.0
+    unheard: float = 0.0
+
+    def __str__(self) -> str:
+        return f"worker {self.rank} on {self.host}"
+
+    def hear(self, call: Call, line: str) -> None:
+        if call != self.call:
+            self.unchanged = 0.0
+        self.call, self.line, self.unheard = call, line, 0.0
+
+    def age(self, seconds: float) -> None:
+        # Capped, so that a job that was suspended as a whole does not time out on waking.
+        self.unchanged += min(seconds, 2 * BEAT)
+        self.unheard += min(seconds, 2 * BEAT)
+
+
+class Finding(NamedTuple):
+    text: str
+    fatal: bool
+    #: The call that is held up, so that each stall is warned of once.
+    ordinal: int
+
+
+def warning_time(timeout: float) -> float:
+    return min(30.0, timeout / 2)
+
+
+def different_calls(places: Sequence[tuple[int, str, str]]) -> str:
+    """The message for workers, given as (rank, call, line), that did not all make one call."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for rank, call, line in places:
+        groups.setdefault((call, line), []).append(rank)
+    rows = [
+        f"  {name_workers(ranks)}: "
+        + (f"the end of the script, last seen at {line}" if call == EXIT else f"{call} at {line}")
+        for (call, line), ranks in groups.items()
+    ]
+    remedy = "Every worker must make the same calls in the same order."
+    return "\n".join(["The workers made different calls:", *rows[:8], remedy])
+
+
+def lost(view: View, closed: bool) -> str:
+    if closed:
+        return (
+            f"{view} died, last seen at {view.line}. It was killed (out of memory?) or crashed "
+            "outside Python."
+        )
+    return f"{view} cannot be reached, last seen at {view.line}. Its host or the link is down."
+
+
+def diagnose(views: Sequence[View], timeout: float) -> Finding | None:
+    waiting = [view for view in views if view.call.name]
+    in_sequence = [view for view in waiting if view.call.shared]
+    names: dict[int, str] = {}
+    for view in in_sequence:
+        ordinal = view.call.ordinal
+        if names.setdefault(ordinal, view.call.name) != view.call.name:
+            places = [(v.rank, v.call.name, v.line) for v in in_sequence]
+            return Finding(different_calls(places), True, ordinal)
+
+    silent = [view for view in views if view.unheard > min(6 * BEAT, timeout / 3)]
+    waiting = [view for view in waiting if view not in silent]
+    longest = max(waiting, key=lambda view: view.unchanged, default=None)
+    if longest is None or longest.unchanged < warning_time(timeout):
+        return None
+    late = [v for v in views if not v.call.name and v.call.ordinal < longest.call.ordinal]
+    if silent:
+        cause = f"{silent[0]} does not answer (stopped, or frozen), last seen at {silent[0].line}"
+    elif late:
+        others = f" (and {len(late) - 1} more)" if late[1:] else ""
+        cause = f"{late[0]}{others} is stuck or slow at {late[0].line}"
+    else:
+        cause = "every worker is in the exchange, but it does not end: check the link"
+    fatal = longest.unchanged >= timeout and not longest.call.patient
+    where = "at the end of the script"
+    if longest.call.name != EXIT:
+        where = f"in {longest.call.name} at {longest.line}"
+    text = f"{cause}.\n  Worker {longest.rank} has waited {longest.unchanged:.0f} s {where}."
+    if fatal:
+        text += "\n  If that much time is normal, raise init(timeout=...)."
+    return Finding(text, fatal, longest.call.ordinal)

@@ -1,0 +1,186 @@
+"""Workers that act together: checked exchanges of objects, and channels for tensors."""
+
+import os
+import pickle
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from io import BytesIO
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep.comm.channel import Alone, Channel, TorchChannel
+from instep.comm.diagnosis import different_calls
+from instep.comm.shared_memory import SharedMemoryChannel
+from instep.comm.watchdog import Calls
+from instep.errors import InstepError, MismatchError
+from instep.hardware import LINUX
+from instep.tracebacks import user_line
+
+# The watchdog enforces the user's timeout. This one only has to fit in gloo's milliseconds.
+_NEVER = timedelta(days=24)
+# Most objects fit in the first exchange, which has this many bytes from each worker.
+_ENVELOPE = 1024
+
+
+@dataclass
+class Fabric:
+    """What all groups of one worker share."""
+
+    rank: int
+    hosts: list[list[int]]
+    device: torch.device
+    #: The backend for tensors on `device`.
+    backend: str
+    #: Every worker has a core to itself, so it may poll while it waits.
+    polls: bool
+    calls: Calls = field(default_factory=Calls)
+    channels: dict[Hashable, Channel] = field(default_factory=dict)
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(channel.bytes_sent for channel in set(self.channels.values()))
+
+
+class _TensorsToCpu(pickle.Pickler):
+    """A tensor that kept its device would open the sender's GPU in every worker."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    stream = BytesIO()
+    _TensorsToCpu(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return stream.getvalue()
+
+
+def _as_tensor(data: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
+
+
+class Group:
+    """This worker's part of a partition of the job. All workers make their groups together."""
+
+    def __init__(self, fabric: Fabric, partition: Sequence[Sequence[int]]) -> None:
+        self.fabric, self.calls = fabric, fabric.calls
+        self._partition = tuple(tuple(part) for part in partition)
+        self.members = next(part for part in self._partition if fabric.rank in part)
+        self.size, self.index = len(self.members), self.members.index(fabric.rank)
+        #: Every worker of the job is a group of one, so there is nobody to wait for.
+        self.solitary = all(len(part) == 1 for part in self._partition)
+        self._control = None if self.solitary else self._process_group("gloo")
+
+    def _process_group(self, backend: str) -> dist.ProcessGroup:
+        with self.calls("connecting"):
+            parts = [list(part) for part in self._partition]
+            mine, _ = dist.new_subgroups_by_enumeration(parts, timeout=_NEVER, backend=backend)
+        assert isinstance(mine, dist.ProcessGroup)
+        return mine
+
+    def gather(self, call: str, value: Any = None, patient: bool = False) -> list[Any]:
+        """Every member's value, in order. Raises on all if they are not all making `call`."""
+        if self.solitary:
+            return [value]
+        with self.calls(call, patient):
+            letters = self._gather_bytes(_pickled((call, value)))
+            calls, values = zip(*map(pickle.loads, letters), strict=True)
+            if len(set(calls)) > 1:
+                lines = self._gather_bytes(user_line(sys._getframe()).encode())
+                places = zip(self.members, calls, map(bytes.decode, lines), strict=True)
+                raise MismatchError(different_calls(list(places)))
+        return list(values)
+
+    def broadcast(self, call: str, value: Any, source: int = 0) -> Any:
+        """Member `source`'s value, which may be large."""
+        if self.solitary:
+            return value
+        with self.calls(call):
+            data = _pickled(value) if self.index == source else b""
+            length = self.gather(call, len(data))[source]
+            payload = _as_tensor(data, length)
+            dist.broadcast(payload, self.members[source], group=self._control)
+        return value if self.index == source else pickle.loads(payload.numpy().data)
+
+    def settle(self, call: str, outcome: Any, patient: bool = False) -> list[Any]:
+        """Like `gather`, but if any member's outcome is an InstepError, all raise it."""
+        outcomes = self.gather(call, outcome, patient)
+        for each in outcomes:
+            if isinstance(each, InstepError):
+                raise each
+        return outcomes
+
+    def require_same(self, call: str, facts: Mapping[str, Any]) -> None:
+        require_same(self.gather(call, dict(facts)))
+
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
+        def exchange(part: bytes, length: int) -> list[bytes]:
+            parts = [torch.empty(length, dtype=torch.uint8) for _ in self.members]
+            dist.all_gather(parts, _as_tensor(part, length), group=self._control)
+            return [each.numpy().tobytes() for each in parts]
+
+        letter = len(data).to_bytes(8) + data
+        letters = exchange(letter[:_ENVELOPE], _ENVELOPE)
+        ends = [8 + int.from_bytes(each[:8]) for each in letters]
+        if max(ends) > _ENVELOPE:
+            rests = exchange(letter[_ENVELOPE:], max(ends) - _ENVELOPE)
+            letters = [start + rest for start, rest in zip(letters, rests, strict=True)]
+        return [each[8:end] for each, end in zip(letters, ends, strict=True)]
+
+    def channel(self, purpose: Hashable) -> Channel:
+        """The fastest channel for tensors on this worker's device. Equal purposes share one."""
+        if self.solitary:
+            return Alone()
+        key = (self._partition, self.fabric.device, purpose)
+        if key not in self.fabric.channels:
+            with self.calls("connecting"):
+                self.require_same("connecting", {"the tensors to exchange": purpose})
+                # Made even where shared memory serves: torch needs all workers to make it.
+                channel: Channel = self.network_channel(purpose)
+                if self._shares_memory():
+                    channel = self._shared_memory_channel() or channel
+                self.fabric.channels[key] = channel
+        return self.fabric.channels[key]
+
+    def network_channel(self, purpose: Hashable) -> TorchChannel:
+        key = (self._partition, self.fabric.device, purpose, "network")
+        if key not in self.fabric.channels:
+            backend = self.fabric.backend
+            self.fabric.channels[key] = TorchChannel(self._process_group(backend), backend)
+        channel = self.fabric.channels[key]
+        assert isinstance(channel, TorchChannel)
+        return channel
+
+    def _shares_memory(self) -> bool:
+        on_one_host = any(set(self.members) <= set(host) for host in self.fabric.hosts)
+        allowed = LINUX and os.environ.get("INSTEP_SHARED_MEMORY") != "0"
+        wanted = allowed and on_one_host and self.size > 1 and self.fabric.device.type == "cpu"
+        return all(self.gather("connecting", wanted))
+
+    def _shared_memory_channel(self) -> SharedMemoryChannel | None:
+        return SharedMemoryChannel.open(
+            self.index, self.size, lambda value: self.gather("connecting", value), self.fabric.polls
+        )
+
+
+def require_same(facts: Sequence[Mapping[str, Any]]) -> None:
+    """Raise an error that names the first fact in which a worker differs from worker 0."""
+    for rank, theirs in enumerate(facts):
+        if found := first_difference(facts[0], theirs):
+            name, first, other = found
+            raise MismatchError(
+                f"The workers differ in {name}: {first} on worker 0, but {other} on worker "
+                f"{rank}. Give every worker the same; instep does the splitting."
+            )
+
+
+def first_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+    for name in {**a, **b}:
+        if a.get(name, "none") != b.get(name, "none"):
+            return name, a.get(name, "none"), b.get(name, "none")
+    return None

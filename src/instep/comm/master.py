@@ -1,0 +1,120 @@
+"""Finding the store at which a job's workers meet, under each launcher."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from instep.comm import network
+from instep.errors import UsageError, WorkerError
+from instep.hardware import LINUX
+from instep.topology import Address, Topology
+
+
+@dataclass(frozen=True)
+class Master:
+    address: Address
+    #: Where this worker has to serve the store itself, the socket to serve it on.
+    listener: socket.socket | None = None
+
+
+def find_master(topology: Topology, timeout: float) -> Master:
+    given = topology.master
+    if given is not None and topology.store_is_served:
+        return Master(Address(network.LOOPBACK, given.port) if _is_here(topology) else given)
+    if topology.launcher in ("openmpi", "mpich", "srun") and topology.one_host and LINUX:
+        return _through_local_socket(topology, timeout)
+    if given is None:
+        return _through_mpi(topology)
+    if topology.rank == 0:
+        host = network.LOOPBACK if topology.one_host else given.host
+        listener = network.listen_as_master(host, given.port)
+        own = host if network.is_loopback(host) else network.LOOPBACK
+        return Master(Address(own, given.port), listener)
+    if _is_here(topology):
+        return Master(Address(network.LOOPBACK, given.port))
+    if topology.launcher == "srun":
+        return Master(Address(_slurm_address(given.host), given.port))
+    return Master(given)
+
+
+def _is_here(topology: Topology) -> bool:
+    """Whether the master is known to be on this host, so that its name need not resolve."""
+    assert topology.master is not None
+    if network.is_loopback(topology.master.host):
+        return False
+    return topology.one_host or (topology.launcher == "srun" and topology.host_index == 0)
+
+
+def _through_local_socket(topology: Topology, timeout: float) -> Master:
+    """Worker 0 takes any free port, and tells it on a Unix socket named after the job."""
+    name = f"\0instep-{os.geteuid()}-{topology.job or _mpich_proxy()}"[:100]
+    if topology.rank == 0:
+        listener = network.listen(network.LOOPBACK)
+        port = listener.getsockname()[1]
+        desk = socket.socket(socket.AF_UNIX)
+        desk.bind(name)
+        desk.listen(topology.size)
+
+        def tell_port() -> None:
+            with desk:
+                for _ in range(topology.size - 1):
+                    with network.accept_own_user(desk) as worker:
+                        worker.sendall(str(port).encode())
+
+        threading.Thread(target=tell_port, daemon=True).start()
+        return Master(Address(network.LOOPBACK, port), listener)
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX) as desk:
+            if desk.connect_ex(name) == 0 and network.peer_process(desk) is not None:
+                return Master(Address(network.LOOPBACK, int(desk.recv(16))))
+        time.sleep(0.02)
+    raise WorkerError(f"Worker 0 did not call instep.init() within {timeout:g} s.")
+
+
+def _mpich_proxy() -> int | None:
+    """MPICH names no job, but its proxy made each worker's socket, through any wrapper script."""
+    with suppress(KeyError, OSError):
+        return network.peer_process(socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))))
+    return os.getppid()
+
+
+def _through_mpi(topology: Topology) -> Master:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(
+            "Under mpirun on several hosts the workers need worker 0's address. Install mpi4py "
+            "(the extra `mpi`), or pass MASTER_ADDR and MASTER_PORT to every worker."
+        ) from error
+    if MPI.COMM_WORLD.size != topology.size:
+        library = MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\0 ")
+        raise UsageError(
+            f"The launcher ({topology.launcher}) started {topology.size} workers, but mpi4py's "
+            f"library ({library}) sees {MPI.COMM_WORLD.size}: they are different MPIs. Use that "
+            "library's own mpirun, or pass MASTER_ADDR and MASTER_PORT to every worker."
+        )
+    mine = network.my_addresses()
+    listener = None
+    if topology.rank == 0:
+        listener = network.listen(network.LOOPBACK if topology.one_host else "")
+    theirs, port = MPI.COMM_WORLD.bcast(listener and (mine, listener.getsockname()[1]))
+    return Master(Address(network.choose_address(theirs, mine), port), listener)
+
+
+def _slurm_address(node: str) -> str:
+    """A node's name need not be in DNS: Slurm keeps an address of its own for it."""
+    with suppress(OSError):
+        if not network.is_loopback(network.route_to(node)):
+            return node
+    if shutil.which("scontrol"):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True)
+        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
+            return found[1]
+    return node

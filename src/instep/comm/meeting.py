@@ -1,0 +1,115 @@
+"""The first contact: every worker hands in a card at the store, and gets everybody's.
+
+A launcher may keep one store over restarts, and its restart counts can differ between hosts. So
+worker 0 names each meeting afresh, and tells the name only in answer to a worker's new nonce.
+"""
+
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from instep.comm import network
+from instep.comm.master import find_master
+from instep.comm.store import Patience, knock, serve
+from instep.errors import InstepError, MismatchError, WorkerError, name_workers
+from instep.topology import Topology
+
+Card = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Meeting:
+    #: Empty at first, and private to this start of the job.
+    store: dist.Store
+    cards: list[Card]
+    #: The address at which the other workers can reach this one.
+    address: str
+
+
+def meet(topology: Topology, card: Card, timeout: float, speaks: bool) -> Meeting:
+    if topology.size == 1:
+        return Meeting(dist.HashStore(), [card], network.LOOPBACK)
+    master = find_master(topology, timeout)
+    patience = Patience(timeout, speaks)
+    source, target = knock(master.address, patience)
+    try:
+        store: dist.Store = (
+            serve(master.listener)
+            if master.listener
+            else dist.TCPStore(target, master.address.port)
+        )
+        store.set_timeout(timedelta(seconds=timeout))
+        store = dist.PrefixStore(f"instep/{topology.job}", store)
+        attend = _host if topology.rank == 0 else _visit
+        name, cards = attend(store, topology, card | {"address": source}, patience)
+    except dist.DistError:
+        raise WorkerError(
+            f"The master at {master.address} ended before the workers had met. "
+            "Its own output says why."
+        ) from None
+    remote = [c["address"] for c in cards if not network.is_loopback(c["address"])]
+    if remote and network.is_loopback(source):
+        source = network.route_to(remote[0])
+    return Meeting(dist.PrefixStore(name, store), cards, source)
+
+
+def _absent(missing: list[int], size: int) -> str:
+    return (
+        f"{name_workers(missing)} of {size} did not arrive. Check that every host was started, "
+        "each with its own -nr and the same master, and that its script reaches instep.init()."
+    )
+
+
+def _host(
+    store: dist.Store, topology: Topology, card: Card, patience: Patience
+) -> tuple[str, list[Card]]:
+    name, cards = secrets.token_hex(8), {0: card}
+    try:
+        while missing := [rank for rank in range(topology.size) if rank not in cards]:
+            for rank in missing:
+                if store.check([f"{name}/card/{rank}"]):
+                    cards[rank] = json.loads(store.get(f"{name}/card/{rank}"))
+                elif store.check([f"hello/{rank}"]):
+                    nonce = store.get(f"hello/{rank}").decode()
+                    store.set(f"welcome/{nonce}", f"{name} {topology.size}")
+            if store.check([f"{name}/error"]):
+                raise MismatchError(store.get(f"{name}/error").decode())
+            if len(cards) < topology.size:
+                patience.wait(_absent([r for r in missing if r not in cards], topology.size))
+    except InstepError as error:
+        store.set(f"{name}/error", str(error))
+        time.sleep(0.5)  # The store may end with this worker, and the others poll it.
+        raise
+    ordered = [cards[rank] for rank in range(topology.size)]
+    store.set(f"{name}/cards", json.dumps(ordered))
+    return name, ordered
+
+
+def _visit(
+    store: dist.Store, topology: Topology, card: Card, patience: Patience
+) -> tuple[str, list[Card]]:
+    nonce = secrets.token_hex(8)
+    store.set(f"hello/{topology.rank}", nonce)
+    while not store.check([f"welcome/{nonce}"]):
+        patience.wait(_absent([0], topology.size))
+    name, size = store.get(f"welcome/{nonce}").decode().split()
+    if int(size) != topology.size:
+        store.set(
+            f"{name}/error",
+            f"Worker 0 expects {size} workers, and worker {topology.rank} expects "
+            f"{topology.size}. Give every host the same -n and -w.",
+        )
+    else:
+        store.set(f"{name}/card/{topology.rank}", json.dumps(card))
+    missing = list(range(1, topology.size))
+    while not store.check([f"{name}/cards"]):
+        if store.check([f"{name}/error"]):
+            raise WorkerError(store.get(f"{name}/error").decode())
+        missing = [rank for rank in missing if not store.check([f"{name}/card/{rank}"])]
+        patience.wait(_absent(missing or [0], topology.size))
+    return name, json.loads(store.get(f"{name}/cards"))

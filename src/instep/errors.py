@@ -1,0 +1,59 @@
+"""The library's errors, and the one way it speaks on standard error."""
+
+import operator
+import sys
+from typing import Any
+
+
+class InstepError(Exception):
+    """The base of the library's errors. Each says what to change."""
+
+
+class UsageError(InstepError, ValueError):
+    """An argument, a flag or a returned value that cannot work."""
+
+
+class DataError(InstepError):
+    """Data that is missing, damaged or cannot be batched."""
+
+
+class CheckpointError(InstepError):
+    """A run's folder that cannot be read, written or resumed."""
+
+
+class NonFiniteError(InstepError, FloatingPointError):
+    """A loss, gradient or weight that is NaN or infinite."""
+
+
+class MismatchError(InstepError):
+    """Workers that differ in what they hold or in the calls they make."""
+
+
+class WorkerError(InstepError):
+    """A worker that failed, died, got stuck or never arrived."""
+
+
+class WorkerLost(WorkerError):
+    """A worker whose connection closed or fell silent without a word from it."""
+
+
+def notice(text: str) -> None:
+    # One write, so that lines from several workers do not mix.
+    sys.stderr.write(f"instep: {text}\n")
+    sys.stderr.flush()
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, or a UsageError that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
+
+
+def name_workers(ranks: list[int]) -> str:
+    """'worker 1', 'workers 0 and 2', or for many the first few and a count."""
+    if len(ranks) == 1:
+        return f"worker {ranks[0]}"
+    if len(ranks) > 6:
+        return f"workers {', '.join(map(str, ranks[:5]))} and {len(ranks) - 5} more"
+    return f"workers {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
