@@ -1,0 +1,171 @@
+"""`Loader`: a description of the batches, with no mention of a rank."""
+
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from instep import rng
+from instep.data import plan
+from instep.errors import DataError, UsageError, whole_number
+
+DATALOADER_REMEDY = (
+    "Pass the data set itself, and instep splits it:\n"
+    "  instep.Loader(dataset, global_batch=256, shuffle=True, collate_fn=..., num_workers=...)"
+)
+
+
+class Loader:
+    """Describes the global batches of a data set. Making one is local, and loads nothing.
+
+    Args:
+        dataset: A `TensorDataset` (the fast path), any other map-style data set, or a stream.
+        global_batch: The samples in a step, over all workers. It need not divide by anything.
+        micro_batch: The most samples in one forward pass. With it, dropout masks and BatchNorm
+            groups do not depend on the number of workers.
+        shuffle: A new order in each epoch, drawn from the seed.
+        drop_last: Leave out an epoch's last, smaller batch. Evaluation never does.
+        sampler: An ordinary one-process sampler, which gives the global order.
+        batch_sampler: Gives whole global batches, in place of `global_batch`.
+        collate_fn: Makes a micro-batch from a list of samples.
+        num_workers: Loader processes for each worker. A stream uses at most one.
+        batch_transform: Runs on each micro-batch, on the device, under that micro-batch's seed.
+        sharded: The stream has split itself among the workers, and may end unevenly.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        global_batch: int | None = None,
+        *,
+        micro_batch: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Sequence[Any]] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        batch_transform: Callable[[Any], Any] | None = None,
+        sharded: bool = False,
+    ) -> None:
+        if isinstance(dataset, DataLoader):
+            raise UsageError(f"Loader got a DataLoader. {DATALOADER_REMEDY}")
+        if batch_sampler is None and global_batch is None:
+            raise UsageError("Give Loader a global_batch (samples a step) or a batch_sampler.")
+        self.dataset = dataset
+        self.global_batch = _optional_size("global_batch", global_batch)
+        self.micro_batch = _optional_size("micro_batch", micro_batch)
+        self.shuffle, self.drop_last, self.sharded = bool(shuffle), bool(drop_last), bool(sharded)
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.collate_fn, self.batch_transform = collate_fn, batch_transform
+        self.num_workers = whole_number("num_workers", num_workers, least=0)
+        self.is_stream = isinstance(dataset, IterableDataset)
+        #: What was prepared from this description and is worth keeping, such as resident tensors.
+        self.prepared: dict[Any, Any] = {}
+        self._check_options()
+        self._check_dataset()
+
+    def _check_options(self) -> None:
+        ordered = {"shuffle": self.shuffle, "sampler": self.sampler is not None}
+        batched = {"global_batch": self.global_batch, "drop_last": self.drop_last}
+        if self.batch_sampler is not None:
+            for name in [name for name, given in (ordered | batched).items() if given]:
+                raise UsageError(f"A batch_sampler gives whole batches, so leave out {name}.")
+        if all(ordered.values()):
+            raise UsageError("A sampler gives the order, so leave out shuffle.")
+        if self.is_stream and (any(ordered.values()) or self.batch_sampler is not None):
+            raise UsageError(
+                "A stream has no indices, so it takes no shuffle, sampler or batch_sampler. "
+                "Shuffle inside the stream."
+            )
+        if self.sharded and not self.is_stream:
+            raise UsageError("sharded=True is for an IterableDataset that splits itself. Omit it.")
+        for sampler in self._samplers():
+            if isinstance(sampler, DistributedSampler):
+                raise UsageError(
+                    "A DistributedSampler would split the data a second time. Leave it out, and "
+                    "pass shuffle=True."
+                )
+            if hasattr(sampler, "__next__"):
+                raise UsageError("A sampler that is an iterator lasts one epoch. Pass a list.")
+
+    def _check_dataset(self) -> None:
+        if self.is_stream:
+            return
+        if not isinstance(self.dataset, Sized) or not hasattr(self.dataset, "__getitem__"):
+            raise UsageError(
+                f"Loader got a {type(self.dataset).__name__}. It needs a data set with __len__ "
+                "and __getitem__, or an IterableDataset."
+            )
+        if len(self.dataset) == 0:
+            raise DataError("The data set is empty. Check its path and any filter applied to it.")
+
+    def __len__(self) -> int:
+        """The steps in an epoch. A stream or sampler with no length has none either."""
+        source = next(iter(self._samplers()), self.dataset)
+        if self.sharded or not isinstance(source, Sized):
+            raise TypeError("This Loader has no length, as its stream or sampler has none.")
+        if self.global_batch is None:
+            return len(source)
+        return plan.steps_in_epoch(len(source), self.global_batch, self.drop_last)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "A Loader only describes batches. Iterate over trainer.epochs(n), or pass it to "
+            "evaluate or predict."
+        )
+
+    def _samplers(self) -> list[Any]:
+        nested = getattr(self.batch_sampler, "sampler", None)
+        return [s for s in (self.batch_sampler, nested, self.sampler) if s is not None]
+
+    def generators(self) -> list[torch.Generator]:
+        """The samplers' own generators, whose state carries from one epoch to the next."""
+        found = (getattr(sampler, "generator", None) for sampler in self._samplers())
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def sampled(self, seed: int, epoch: int) -> list[Any] | None:
+        """What the sampler or batch sampler gives for an epoch, or None if there is neither."""
+        samplers = self._samplers()
+        if not samplers:
+            return None
+        with (draws := rng.Draws(torch.device("cpu"))):
+            draws.seed(seed, "sampler", epoch)
+            for sampler in samplers:
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+            if self.batch_sampler is None:
+                return _plain(samplers[0])
+            return [indices for batch in self.batch_sampler if (indices := _plain(batch))]
+
+    def facts(self) -> dict[str, Any]:
+        """What must be equal on all workers, and over a resume."""
+        has_length = isinstance(self.dataset, Sized) and not self.sharded
+        return {
+            "the data set's length": len(self.dataset) if has_length else None,
+            "global_batch": self.global_batch,
+            "micro_batch": self.micro_batch,
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+            "sharded": self.sharded,
+            "whether there is a sampler": bool(self._samplers()),
+        }
+
+
+def require_loader(loader: Any) -> Loader:
+    if not isinstance(loader, Loader):
+        kind = type(loader).__name__
+        raise UsageError(f"Expected an instep.Loader, but got a {kind}. {DATALOADER_REMEDY}")
+    return loader
+
+
+def _optional_size(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def _plain(indices: Iterable[Any]) -> list[Any]:
+    return [index.item() if hasattr(index, "item") else index for index in indices]

@@ -1,0 +1,1 @@
+"""One micro-batched backward pass, and the exchange that ends it."""

@@ -1,0 +1,204 @@
+"""One backward pass over a global batch: micro-batches in, the mean gradient in `.grad` out."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from instep import rng, weighing
+from instep.comm.group import Group
+from instep.data.sources import Piece, Work
+from instep.step import flat, losses, tree
+from instep.step.buffers import StepBuffers
+from instep.step.collector import Collector
+from instep.step.flat import Flat, Layout
+from instep.step.precision import Precision
+from instep.step.summation import AlongTree, Compressed, InPlace
+from instep.world import World
+
+#: For each name, a total and its count.
+Sums = dict[str, tuple[float, float]]
+
+_TAG_BITS = np.arange(flat.TAG.stop - flat.TAG.start)
+
+
+class Place(NamedTuple):
+    """Which pass of the run this is. It seeds the pass, and tells workers that are out of step."""
+
+    epoch: int
+    batch: int
+    repeat: int
+
+    def __str__(self) -> str:
+        again = f", backward pass {self.repeat + 1}" if self.repeat else ""
+        return f"step (epoch {self.epoch}, batch {self.batch}{again})"
+
+
+class Outcome(NamedTuple):
+    """Equal on all workers of a replica."""
+
+    loss: torch.Tensor
+    sums: Sums
+    loss_is_finite: bool
+    gradient_is_finite: bool
+    #: The wishes of all workers, or-ed together.
+    wishes: int
+
+
+class Backward:
+    """Serves one set of parameters. A GAN has two of these."""
+
+    def __init__(
+        self,
+        world: World,
+        replica: Group,
+        model: nn.Module,
+        parameters: Sequence[torch.Tensor],
+        precision: Precision,
+        *,
+        compress: str | None,
+        only_mine: bool,
+    ) -> None:
+        self.parameters = parameters
+        self._world, self._replica, self._model = world, replica, model
+        self._precision, self._only_mine = precision, only_mine
+        self._buffers = StepBuffers(model)
+        layout = Layout(parameters, self._buffers.moves, self._buffers.flags)
+        self.summation: InPlace | AlongTree
+        if world.exact:
+            self.summation = AlongTree(replica, layout)
+        elif compress and not replica.solitary:
+            self.summation = Compressed(replica, layout, compress)
+        else:
+            self.summation = InPlace(replica, layout)
+        self._flat, self._dtype = self.summation.flat, layout.dtype
+        # Filled on the host, and added to the buffer in one operation.
+        self._notes = torch.zeros(layout.sections[-1], dtype=layout.dtype).numpy()
+        self._collector = Collector(parameters, self.summation.buckets, self._notes[flat.USED])
+        self._draws = rng.Draws(world.device)
+        #: The names that have a place in the buffer, in an order that the workers agreed on.
+        self._listed = {"loss": 0}
+
+    def run(self, work: Work, loss_fn: losses.LossFunction, place: Place, wishes: int) -> Outcome:
+        self._work, self._loss_fn, self._place = work, loss_fn, place
+        samples = sum(piece.samples for piece in work.pieces)
+        # The true count is known only after the exchange. Where it is the samples, as it mostly
+        # is, dividing by those ahead saves a pass over the gradient.
+        self._nominal = samples or 1 if self._replica.solitary else work.samples
+        self._unlisted: dict[str, dict[range, torch.Tensor]] = {}
+        self._notes.fill(0)
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._buffers.begin()
+        with self._draws:
+            self.summation.accumulate(work, self._add)
+
+        for bit in range(flat.WISH_BITS if wishes else 0):
+            self._notes[bit] = wishes >> bit & 1
+        self._notes[flat.UNLISTED], self._notes[flat.SAMPLES] = bool(self._unlisted), samples
+        if self._replica.solitary:
+            return self._exchange()
+        self._notes[flat.TAG] = hash((*place, work.samples)) >> _TAG_BITS & 1
+        with self._replica.calls("step"):
+            return self._exchange()
+
+    def _add(self, piece: Piece, into: Flat, finished: Callable[[int], None] | None) -> None:
+        self._draws.seed(self._world.seed, *self._place, piece.number)
+        with self._precision.autocast():
+            values = losses.forward(self._loss_fn, self._model, piece)
+        loss, count = values["loss"]
+        if loss.requires_grad:
+            weight = count * (self._precision.scale / self._nominal)
+            self._collector.backward(
+                loss,
+                _as_scalar(weight, loss),
+                into,
+                void=count == 0,
+                only_mine=self._only_mine,
+                finished=finished,
+            )
+        for name, (mean, count) in values.items():
+            if name in self._listed:
+                into.add_sum(self._listed[name], mean, count)
+            else:
+                total = weighing.total(mean, count, into.data.dtype)
+                pair = torch.tensor([float(total), float(count)], dtype=total.dtype)
+                self._unlisted.setdefault(name, {})[range(piece.number, piece.number + 1)] = pair
+        if self._buffers.moves or self._buffers.flags:
+            first = piece.number == 0
+            if self._replica.size < self._world.size:
+                first = self._replica.index == 0 and piece is self._work.pieces[0]
+            self._buffers.take(piece.samples / self._nominal, first, into.moves, into.changed)
+
+    def _exchange(self) -> Outcome:
+        whole = self._flat
+        whole.add_notes(self._notes)
+        self.summation.exchange()
+        check, *header = whole.read()
+        notes = header[-len(self._notes) :]
+        if not set(notes[flat.TAG]) <= {0, self._replica.size}:
+            # All workers see this, and their differing calls make each raise the same error.
+            self._replica.gather(f"{self._place} of {self._work.samples} samples")
+
+        sums = {name: (header[2 * i], header[2 * i + 1]) for name, i in self._listed.items()}
+        if notes[flat.UNLISTED]:
+            sums |= self._sum_unlisted()
+        total, count = sums["loss"]
+        finite = math.isfinite(total), math.isfinite(check)
+        if all(finite) and (self._buffers.moves or self._buffers.flags):
+            changed = header[2 * flat.SUMS : -len(self._notes)]
+            scale = self._nominal / (notes[flat.SAMPLES] or 1)
+            self._buffers.settle(whole.moves, scale, self._fetch_buffers(changed))
+        if count:
+            self._hand_over(self._nominal / (count * self._precision.scale), notes[flat.USED])
+        wishes = 0
+        if any(notes[: flat.WISH_BITS]):
+            wishes = sum(1 << bit for bit in range(flat.WISH_BITS) if notes[bit])
+        mean = total / count if count else 0.0
+        loss = torch.scalar_tensor(mean, dtype=self._dtype, device=self._world.device)
+        return Outcome(loss, sums, *finite, wishes)
+
+    def _hand_over(self, scale: float, used: Sequence[float]) -> None:
+        if scale != 1:
+            self._flat.gradient.mul_(scale)
+        # A zero gradient is not None: AdamW would decay a parameter that no worker used.
+        for parameter, view, was_used in zip(self.parameters, self._flat.views, used, strict=True):
+            if was_used:
+                same = view.dtype == parameter.dtype
+                parameter.grad = view if same else view.to(parameter.dtype)
+
+    def _sum_unlisted(self) -> Sums:
+        """Add up the values that have no place in the buffer, and give them one while any is free.
+
+        They take the tree's order too, so their bits do not depend on when they were first seen.
+        """
+        found: dict[str, dict[range, torch.Tensor]] = {}
+        for theirs in self._replica.gather("step", self._unlisted):
+            for name, leaves in theirs.items():
+                found.setdefault(name, {}).update(leaves)
+        root, zero = range(self._work.micro_batches), torch.zeros(2, dtype=self._flat.data.dtype)
+        sums = {}
+        for name, leaves in found.items():
+            every = {root[i : i + 1]: zero for i in root} | leaves
+            total, count = (zero + tree.total(root, every, operator.add)).tolist()
+            sums[name] = total, count
+            if len(self._listed) < flat.SUMS:
+                self._listed[name] = len(self._listed)
+        return sums
+
+    def _fetch_buffers(self, changed: Sequence[float]) -> dict[int, torch.Tensor]:
+        """The other buffers that the first micro-batch changed, from the worker that ran it."""
+        if not any(changed):
+            return {}
+        mine = {i: value for i, value in enumerate(self._buffers.after_first) if changed[i]}
+        return next(filter(None, self._replica.gather("step", mine)))
+
+
+def _as_scalar(weight: weighing.Count, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(weight, torch.Tensor):
+        return weight.to(like.dtype)
+    return torch.scalar_tensor(weight, dtype=like.dtype, device=like.device)

@@ -1,0 +1,195 @@
+"""What a trainer refuses or remarks on before it starts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim import Optimizer
+
+from instep.data import plan
+from instep.data.loader import Loader
+from instep.errors import DataError, UsageError
+from instep.sync.strategies import AllReduce, DiLoCo
+from instep.weights import plain_name
+from instep.world import World
+
+
+def check_model(world: World, model: Any) -> None:
+    if not isinstance(world, World):
+        raise UsageError("Trainer's first argument is the World that instep.init() returns.")
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Trainer needs a torch.nn.Module, not a {type(model).__name__}.")
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise UsageError(
+                f"The model is wrapped in {type(module).__name__}, and instep does that work "
+                "itself. Pass the plain model:\n  instep.Trainer(world, model.module, ...)"
+            )
+        if isinstance(module, nn.SyncBatchNorm):
+            raise UsageError(
+                "SyncBatchNorm would hang where workers have unequal numbers of micro-batches. "
+                "Use plain BatchNorm, and set its group size with the Loader's micro_batch."
+            )
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} is not initialised yet. Run the model once on a dummy batch.")
+        if parameter.device != world.device:
+            raise UsageError(
+                f"{name} is on {parameter.device}, and this worker on {world.device}. Call "
+                "model.to(world.device) before making the optimizer."
+            )
+
+
+def check_optimizers(model: nn.Module, given: Any) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise UsageError("Trainer needs a torch.optim.Optimizer, or a list of them.")
+    for each in optimizers:
+        if isinstance(each, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise UsageError(
+                f"{type(each).__name__} is not supported: a step gives one dense gradient. "
+                "Use another optimizer, such as Adam."
+            )
+    if set(model.parameters()).isdisjoint(parameters_of(optimizers)):
+        raise UsageError(
+            "The optimizer holds none of the model's parameters. Make it from this model's "
+            "parameters, after the model has moved to its device."
+        )
+    return optimizers
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def check_options(
+    world: World, loader: Loader, loss_fn: Any, sync: Any, precision: str, on_nonfinite: str
+) -> None:
+    if not callable(loss_fn) or type(loss_fn).__module__ == "torch.nn.modules.loss":
+        raise UsageError(
+            "loss_fn takes the model and a batch:\n"
+            "  def loss_fn(model, batch):\n      x, y = batch\n      return criterion(model(x), y)"
+        )
+    if on_nonfinite not in ("raise", "skip"):
+        raise UsageError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
+    if not isinstance(sync, AllReduce | DiLoCo):
+        raise UsageError(f"sync must be AllReduce(), LocalSGD(n) or DiLoCo(n), not {sync!r}.")
+    if precision == "fp16" and isinstance(sync, AllReduce) and sync.compress:
+        raise UsageError(
+            "A compressed all-reduce carries its rounding error from step to step, which fp16's "
+            'changing loss scale would distort. Use precision="bf16".'
+        )
+    if world.exact:
+        _check_exact(loader, sync)
+    with suppress(TypeError):
+        if len(loader) == 0:
+            raise DataError(
+                f"An epoch has no steps: there is not one whole batch of {loader.global_batch}. "
+                "Lower global_batch, or leave out drop_last."
+            )
+
+
+def _check_exact(loader: Loader, sync: AllReduce | DiLoCo) -> None:
+    reason = None
+    if isinstance(sync, DiLoCo):
+        reason = f"with {type(sync).__name__} the workers are part of the algorithm. Use all-reduce"
+    elif sync.compress:
+        reason = "compression rounds each worker's share by itself. Leave out compress"
+    elif loader.sharded:
+        reason = "a sharded stream splits itself by the workers. Let instep split it"
+    elif loader.micro_batch is None:
+        reason = "the Loader has no micro_batch to cut a batch by. Give it one"
+    if reason:
+        raise UsageError(
+            f"Exact mode cannot give the same bits on any number of workers: {reason}, or turn "
+            "exact mode off."
+        )
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
+def remarks(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
+    found = []
+    if world.size > 1 and loader.micro_batch is None and isinstance(sync, AllReduce):
+        kinds = sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
+        if kinds:
+            found.append(
+                f"with {' and '.join(kinds)} and no micro_batch, the result depends on the number "
+                "of workers. Give the Loader a micro_batch to avoid that."
+            )
+    if loader.global_batch and not loader.sharded:
+        pieces = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
+        if pieces < world.size:
+            found.append(
+                f"a global batch of {loader.global_batch} makes {pieces} micro-batch"
+                f"{'es' * (pieces > 1)}, so {world.size - pieces} of the {world.size} workers will "
+                "idle. Use a smaller micro_batch, a larger global batch or fewer workers."
+            )
+    return found
+
+
+def _depends_on_cut(module: nn.Module) -> str | None:
+    if isinstance(module, _BatchNorm) and module.training:
+        return "BatchNorm"
+    rate = module.p if isinstance(module, _DropoutNd) else getattr(module, "dropout", 0)
+    return "dropout" if isinstance(rate, float) and rate > 0 and module.training else None
+
+
+def model_facts(model: nn.Module) -> dict[str, str]:
+    """What must be equal on all workers, and over a resume. A buffer's shape may change."""
+    facts = {f"the model's {plain_name(name)}": "present" for name in model.state_dict()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        dtype = str(parameter.dtype).removeprefix("torch.")
+        facts[f"the model's {plain_name(name)}"] = f"{dtype}{list(parameter.shape)}"
+    return facts
+
+
+def settings(
+    world: World,
+    loader: Loader,
+    optimizers: Sequence[Optimizer],
+    sync: AllReduce | DiLoCo,
+    precision: str,
+    state: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The other things that must be equal on all workers, and over a resume."""
+    strategy = [f"{name}={value}" for name, value in vars(sync).items() if value]
+    return {
+        "seed": world.seed,
+        "exact": world.exact,
+        **loader.facts(),
+        "precision": precision,
+        "sync": f"{type(sync).__name__}({', '.join(strategy)})",
+        "optimizer": ", ".join(type(optimizer).__name__ for optimizer in optimizers),
+        "state": ", ".join(sorted(state)) or "empty",
+    }
+
+
+def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(dict(config), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"config must hold JSON values: {error}.") from None
+    return {f"the setting {name}": value for name, value in config.items()}
+
+
+def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {}
+    for name, value in values.items():
+        if name in ("step", "epoch"):
+            continue  # The row has both already.
+        plain[name] = value.tolist() if hasattr(value, "tolist") else value
+        try:
+            json.dumps(plain[name])
+        except TypeError:
+            raise UsageError(
+                f"log's {name} is a {type(value).__name__}. Log numbers, tensors, text or lists."
+            ) from None
+    return plain

@@ -1,0 +1,179 @@
+"""Everything that a run must remember, to and from the parts of a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from instep import rng, weights
+from instep.errors import CheckpointError, NonFiniteError, UsageError
+from instep.run import files
+from instep.run.checkpoint import Checkpoint
+from instep.step.precision import Precision
+from instep.sync.replicas import OneReplica
+from instep.trainer.passes import Passes
+from instep.world import World
+
+SHARED, WORKERS = "shared.pt", "workers.pt"
+
+
+@dataclass
+class Position:
+    """Where the run is. It counts the batches consumed, never those prefetched."""
+
+    steps: int = 0
+    epoch: int = 0
+    batch: int = 0
+    finished: bool = False
+    #: The states of the samplers' own generators when this epoch began.
+    samplers: list[torch.Tensor] = field(default_factory=list)
+    #: The digest of this epoch's order, where a sampler gave it.
+    order: str | None = None
+
+
+@dataclass
+class State:
+    world: World
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    #: Parameters that an optimizer trains outside the model, such as a loss's temperature.
+    loose: Sequence[torch.Tensor]
+    users: Mapping[str, Any]
+    precision: Precision
+    passes: Passes
+    replicas: OneReplica
+
+    def check_users(self) -> None:
+        for name, value in self.users.items():
+            stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+            if not stateful and not isinstance(value, dict):
+                raise UsageError(
+                    f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
+                    "place. Give it state_dict() and load_state_dict(), or keep it in a dict."
+                )
+            _safe_bytes(_users_state(value), f"state[{name!r}]")
+
+    def start_alike(self) -> None:
+        """Give every worker the weights of worker 0."""
+        group = self.world.group
+        if not group.solitary:
+            mine = weights.fingerprint(self.model), [p.tolist() for p in self.loose]
+            if any(theirs != mine for theirs in group.gather("starting", mine)):
+                self._load_weights(group.broadcast("starting", self._weights()))
+        self.replicas.load({}, None)
+
+    def capture(self, progress: dict[str, Any], writes: bool) -> "Capture":
+        """Every worker must call it. Only those that write get the shared part."""
+        own: dict[str, Any] = {"generators": rng.capture(self.world.device)}
+        own["residuals"], own["round"] = self.passes.residuals(), self.replicas.own_state()
+        if self.replicas.number > 1 and self.replicas.group.index == 0:
+            own["replica"] = self._weights() | self._optimizer_state()
+        workers = self.world.group.gather("checkpoint", own)
+        with self.replicas.averaged("checkpoint"):
+            if not writes:
+                return Capture({}, [])
+            shared = self._weights(copy=self.replicas.number > 1) | self._optimizer_state()
+        shared["round"], shared["progress"] = self.replicas.shared_state(), progress
+        shared["state"] = {name: _users_state(value) for name, value in self.users.items()}
+        return Capture(shared, workers)
+
+    def restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Load everything, and return what was given to `capture` as `progress`."""
+        shared, workers = checkpoint.load(SHARED), checkpoint.load(WORKERS)
+        same_layout = len(workers) == self.world.size
+        same_layout &= checkpoint.manifest["replicas"] == self.replicas.number
+        own, replica = workers[self.world.rank if same_layout else 0], shared
+        if same_layout and self.replicas.number > 1:
+            replica = workers[self.replicas.group.members[0]].get("replica", shared)
+        elif not same_layout and max(checkpoint.manifest["replicas"], self.replicas.number) > 1:
+            self.world.note(
+                f"the run had {checkpoint.manifest['replicas']} replicas and now has "
+                f"{self.replicas.number}, so it starts a round from their average."
+            )
+        try:
+            self._load_weights(replica)
+            for optimizer, saved in zip(self.optimizers, replica["optimizers"], strict=True):
+                optimizer.load_state_dict(saved)
+        except (RuntimeError, ValueError) as error:
+            raise CheckpointError(
+                f"{checkpoint.path} does not fit this model and optimizer: {error}"
+            ) from None
+        self.precision.load_state_dict(replica["precision"])
+        one_replica = checkpoint.manifest["replicas"] == self.replicas.number == 1
+        self.replicas.load(shared["round"], own["round"] if same_layout or one_replica else None)
+        self.passes.load_residuals(own["residuals"] if same_layout else {})
+        for name, value in self.users.items():
+            if hasattr(value, "load_state_dict"):
+                value.load_state_dict(shared["state"][name])
+            else:
+                value.clear()
+                value.update(shared["state"][name])
+        rng.restore(own["generators"], self.world.device)
+        return shared["progress"]
+
+    def _weights(self, copy: bool = False) -> dict[str, Any]:
+        return {
+            "model": weights.plain_state_dict(self.model, copy),
+            "loose": [parameter.detach().clone() for parameter in self.loose],
+        }
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {"optimizers": states, "precision": self.precision.state_dict()}
+
+    def _load_weights(self, saved: dict[str, Any]) -> None:
+        weights.load_plain_state_dict(self.model, saved["model"])
+        for parameter, value in zip(self.loose, saved["loose"], strict=True):
+            parameter.data.copy_(value)
+
+
+@dataclass
+class Capture:
+    shared: dict[str, Any]
+    workers: list[dict[str, Any]]
+
+    def parts(self, model: nn.Module) -> dict[str, bytes]:
+        for name, _ in model.named_parameters():
+            if not self.shared["model"][weights.plain_name(name)].isfinite().all():
+                raise NonFiniteError(
+                    f"The weights of {name} are NaN or infinite, so no checkpoint was written; "
+                    "the earlier ones stand. Lower the learning rate."
+                )
+        return {
+            SHARED: _safe_bytes(self.shared, "The run's state"),
+            WORKERS: _safe_bytes(self.workers, "A worker's state"),
+        }
+
+
+def _users_state(value: Any) -> Any:
+    return value.state_dict() if hasattr(value, "state_dict") else dict(value)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's scalars as Python's: a schedule that uses np.cos leaves one in the optimizer."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value
+
+
+def _safe_bytes(value: Any, what: str) -> bytes:
+    try:
+        data = files.tensor_bytes(_plain(value))
+        unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(data)))
+    except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
+        unsafe = f"something that cannot be saved ({error})"
+    if unsafe:
+        raise UsageError(
+            f"{what} holds {unsafe}, which could not be loaded without running code. Keep to "
+            "tensors, numbers, strings, and lists and dicts of them."
+        )
+    return data

@@ -1,0 +1,89 @@
+"""What one worker may want at any moment, and all must then do at the same step."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from instep.errors import UsageError, whole_number
+from instep.world import World
+
+SAVE, INTERRUPT, TERMINATE = 1, 2, 4
+
+_DEFAULT_SECONDS = 60
+# The default schedule waits this many times as long as a save took, which keeps it under 2%.
+_PATIENCE = 60
+
+
+def exit_status(wishes: int) -> int | None:
+    return 130 if wishes & INTERRUPT else 143 if wishes & TERMINATE else None
+
+
+class Wishes:
+    """A wish rides with the next gradient. Between replicas, which exchange nothing within a
+    round, the watchdog makes an appointment for it instead.
+    """
+
+    def __init__(self, world: World, every: int | timedelta | None, replicas: int) -> None:
+        self._steps, self._seconds, self._adapts = None, float(_DEFAULT_SECONDS), every is None
+        if isinstance(every, timedelta):
+            self._seconds = every.total_seconds()
+            if self._seconds <= 0:
+                raise UsageError(f"checkpoint_every must be a positive time, not {every}.")
+        elif every is not None:
+            self._steps = whole_number("checkpoint_every (unless it is a timedelta)", every)
+        self._has_clock = world.is_main and self._steps is None
+        self._watchdog = world.job.watchdog if replicas > 1 else None
+        self._saved_at = time.monotonic()
+        self._saved_steps = 0
+        self._mine = self._asked = 0
+        #: What all workers will do at the next step boundary.
+        self.agreed = 0
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            # While stopping, a signal that arrives late must not look like a failure.
+            for number in numbers[:1] if exit_status(self.agreed) else numbers:
+                signal.signal(number, previous[number] or signal.SIG_DFL)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            # The kernel's own action works even while this thread is blocked in an exchange.
+            signal.signal(number, signal.SIG_DFL)
+        self._mine |= INTERRUPT if number == signal.SIGINT else TERMINATE
+
+    def _current(self) -> int:
+        timed = self._has_clock and time.monotonic() - self._saved_at >= self._seconds
+        return self._mine | (SAVE if timed else 0)
+
+    def riding(self) -> int:
+        """What to send with this pass's gradient."""
+        return 0 if self._watchdog else self._current()
+
+    def due(self, steps: int) -> int:
+        """What to do at this step boundary. Equal on all workers."""
+        if self._watchdog:
+            if new := self._current() & ~self._asked:
+                self._asked |= new
+                self._watchdog.wish(new)
+            self.agreed |= self._watchdog.pass_boundary()
+        if self._steps and steps % self._steps == 0 and steps != self._saved_steps:
+            self.agreed |= SAVE
+        return self.agreed
+
+    def saved(self, steps: int, seconds: float) -> None:
+        self._saved_at, self._saved_steps = time.monotonic(), steps
+        self._asked &= ~SAVE
+        self.agreed &= ~SAVE
+        if self._adapts:
+            self._seconds = max(_DEFAULT_SECONDS, _PATIENCE * seconds)
