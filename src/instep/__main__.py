@@ -1,0 +1,3 @@
+from instep.cli.main import main
+
+main()

@@ -1,0 +1,197 @@
+"""The LAUNCH flags: whether this process starts workers or is one."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import wraps
+from types import TracebackType
+from typing import Any
+
+import click
+import cloudpickle
+
+from instep import hardware
+from instep.errors import InstepError, UsageError, notice
+from instep.launcher.server import Server
+from instep.launcher.supervisor import Plan, supervise
+from instep.topology import Address, detect, refuse_unused_allocation
+from instep.tracebacks import describe
+
+POSITIVE = click.IntRange(min=1)
+Command = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class LaunchFlags:
+    workers: int | None = None
+    gpus: int | None = None
+    nodes: str | None = None
+    node_rank: int | None = None
+    master: str | None = None
+    max_restarts: int = 0
+
+    @property
+    def count(self) -> int | None:
+        return self.workers or self.gpus
+
+
+def with_options(*options: Command) -> Command:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def launch_options(command: Command) -> Command:
+    """Add the flags, and hand them to the command as its argument `launch`."""
+
+    @with_options(
+        click.option(
+            "-w",
+            "--workers",
+            type=POSITIVE,
+            metavar="N",
+            help="Workers on this host.  [default: one a GPU, else 1]",
+        ),
+        click.option(
+            "-g", "--gpus", type=POSITIVE, metavar="N", help="As -w, but they must be GPUs."
+        ),
+        click.option(
+            "-n",
+            "--nodes",
+            metavar="N|MIN:MAX",
+            help="Hosts. With a range they may leave and join.",
+        ),
+        click.option(
+            "-nr",
+            "--nr",
+            "--node-rank",
+            "node_rank",
+            type=click.IntRange(min=0),
+            metavar="R",
+            help="This host's number, from 0.",
+        ),
+        click.option(
+            "--master", metavar="HOST:PORT", help="Host 0's address, and a free port on it."
+        ),
+        click.option(
+            "--max-restarts",
+            type=click.IntRange(min=0),
+            default=0,
+            metavar="K",
+            help="Restart from the last checkpoint after a failure, this often.  [default: 0]",
+        ),
+    )
+    @wraps(command)
+    def collect(**values: Any) -> Any:
+        flags = {name: values.pop(name) for name in LaunchFlags.__dataclass_fields__}
+        return command(launch=LaunchFlags(**flags), **values)
+
+    return collect
+
+
+def make_plan(
+    flags: LaunchFlags, env: Mapping[str, str], default: Callable[[], int]
+) -> Plan | None:
+    """What to start on this host, or None where a launcher has made this process a worker."""
+    if flags.workers and flags.gpus and flags.workers != flags.gpus:
+        raise UsageError(f"-w {flags.workers} contradicts -g {flags.gpus}. Give one of them.")
+    least, most = _parse_nodes(flags.nodes or "1")
+    master = Address.parse(flags.master) if flags.master else None
+    outer, index = detect(env), flags.node_rank
+    one_task_a_host = outer.launcher == "srun" and outer.local_size == 1
+    if one_task_a_host and outer.size > 1 and least <= outer.size <= most and flags.count:
+        # `srun --ntasks-per-node=1 instep run -n N -w W`: a launcher on each host.
+        index, master = outer.rank if index is None else index, master or outer.master
+    elif outer.size > 1 or outer.launcher not in ("none", "srun"):
+        _check_against_launcher(flags, most, outer.launcher, outer.size, outer.local_size)
+        return None
+    elif flags.count is None:
+        refuse_unused_allocation(env)
+    if most > 1 and master is None:
+        raise UsageError(f"-n {flags.nodes} needs --master HOST:PORT, the same on every host.")
+    if index is None and least == most > 1:
+        raise UsageError(f"-n {most} needs -nr, from 0 to {most - 1}: another on each host.")
+    if index is not None and index >= most:
+        raise UsageError(f"-nr {index} is too large for -n {flags.nodes or 1}: it counts from 0.")
+    index = index if least < most else index or 0
+    return Plan(flags.count or default(), least, most, index, master, flags.max_restarts)
+
+
+def _parse_nodes(text: str) -> tuple[int, int]:
+    least, colon, most = text.partition(":")
+    most = most if colon else least
+    if not (least.isdecimal() and most.isdecimal() and 1 <= int(least) <= int(most)):
+        raise UsageError(f"-n takes a number of hosts or MIN:MAX, as in 2 or 1:4, not {text!r}.")
+    return int(least), int(most)
+
+
+def _check_against_launcher(
+    flags: LaunchFlags, hosts: int, launcher: str, size: int, local_size: int | None
+) -> None:
+    name = {"openmpi": "mpirun", "mpich": "mpirun", "env": "The launcher"}.get(launcher, launcher)
+    clashes = {
+        "-g" if flags.gpus else "-w": flags.count not in (None, local_size or flags.count),
+        "-n": flags.nodes is not None and hosts * (local_size or size // hosts) != size,
+        "-nr": flags.node_rank is not None,
+        "--master": flags.master is not None,
+        "--max-restarts": flags.max_restarts > 0,
+    }
+    for flag in [flag for flag, clash in clashes.items() if clash]:
+        raise UsageError(
+            f"{name} has already started {size} worker{'s' * (size > 1)}, and this is one of them, "
+            f"so {flag} cannot apply. Leave it out, or run instep without that launcher."
+        )
+
+
+def start(
+    flags: LaunchFlags,
+    target: Callable[[], Any],
+    device: str | None = None,
+    world_size: int | None = None,
+) -> None:
+    """Run `target` on the workers that `flags` ask for, or here if this process is one."""
+    if flags.gpus and device == "cpu":
+        raise UsageError("-g contradicts --device cpu. Use -w for CPU workers.")
+    # Planned once without a server, so that a wrong flag is reported at once.
+    if make_plan(flags, os.environ, lambda: 1) is None:
+        _check_size(world_size, detect(os.environ).size)
+        sys.excepthook = _show_briefly
+        target()
+        return
+    with closing(Server()) as server:
+        plan = make_plan(flags, os.environ, lambda: (device != "cpu" and server.count_gpus()) or 1)
+        assert plan is not None
+        if (flags.gpus or device == "cuda") and (gpus := server.count_gpus()) < plan.workers:
+            raise hardware.too_few_gpus(plan.workers, gpus, "this host")
+        _check_size(world_size, plan.hosts * plan.workers)
+        if plan.hosts < plan.most_hosts:
+            from instep.launcher.elastic import supervise_elastic  # It imports torch.
+
+            outcome = supervise_elastic(server, plan, cloudpickle.dumps(target))
+        else:
+            outcome = supervise(server, plan, cloudpickle.dumps(target))
+    if outcome.error is not None:
+        raise outcome.error
+    sys.exit(outcome.status)
+
+
+def _check_size(stated: int | None, actual: int) -> None:
+    if stated not in (None, actual):
+        raise UsageError(
+            f"--world_size is {stated}, but the job has {actual} worker{'s' * (actual > 1)}. "
+            "Correct it or leave it out."
+        )
+
+
+def _show_briefly(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    if isinstance(error, InstepError):
+        notice(describe(error))
+    else:
+        sys.__excepthook__(kind, error, trace)

@@ -1,0 +1,153 @@
+"""From the flags that all jobs share to a world, loaders and a trainer."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+import instep
+from instep.jobs.options import Options
+
+# With --exact and no --micro-batch, a batch is cut into this many pieces: the most useful workers.
+_EXACT_PIECES = 8
+_SMALLEST_PIECE = 4
+
+
+class Run:
+    """`global_batch` and the other keywords are the job's defaults for flags that were not given.
+
+    `most_at_once` is the largest micro-batch that should run on a CPU.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        *,
+        global_batch: int,
+        most_at_once: int | None = None,
+        **defaults: Any,
+    ) -> None:
+        self.options = options = options.with_defaults(**defaults)
+        self._sync = _strategy(options)
+        self.world = instep.init(options.seed, exact=options.exact, device=options.device)
+        self.folder = self.world.broadcast(options.out or options.new_folder)
+        if self.world.device.type == "cuda" and not options.exact:
+            torch.backends.cudnn.benchmark = True
+            most_at_once = None
+
+        earlier = self._earlier_run()
+        self.global_batch = options.global_batch or global_batch
+        self._batch_size = options.batch_size
+        if options.batch_size:
+            self.global_batch = options.batch_size * self.world.size
+        self.micro_batch = options.micro_batch or most_at_once
+        if options.exact and not options.micro_batch:
+            piece = max(_SMALLEST_PIECE, -(-self.global_batch // _EXACT_PIECES))
+            self.micro_batch = min(piece, most_at_once or piece)
+        elif self.micro_batch and not options.micro_batch:
+            # No worker should idle for the sake of a limit that its share is already under.
+            share = max(_SMALLEST_PIECE, self.global_batch // self.world.size)
+            self.micro_batch = min(self.micro_batch, share)
+        if earlier:
+            self._keep_batches(earlier["settings"], earlier["config"].get("batch_size"))
+
+    def _earlier_run(self) -> dict[str, Any] | None:
+        """The `run.json` of the run that this one resumes, from whichever host has it."""
+        path, text = self.folder / "run.json", None
+        if path.is_file() and any(self.folder.glob("checkpoints/*-step-*")):
+            text = path.read_bytes()
+        text = next(filter(None, self.world.gather(text)), None)
+        try:
+            return json.loads(text) if text else None
+        except ValueError as error:
+            raise instep.CheckpointError(
+                f"{path} is damaged ({error}). Delete it, and resume with the run's "
+                "--global-batch and --micro-batch."
+            ) from None
+
+    def _keep_batches(self, settings: dict[str, Any], batch_size: int | None) -> None:
+        """What the number of workers decided at the start must not change with it."""
+        if self.options.batch_size and self.options.batch_size == batch_size:
+            self.global_batch = settings["global_batch"]
+        if self.global_batch == settings["global_batch"]:
+            self._batch_size = batch_size
+            self.micro_batch = self.options.micro_batch or settings["micro_batch"]
+
+    def loader(self, dataset: Any, **more: Any) -> instep.Loader:
+        return instep.Loader(
+            dataset, self.global_batch, micro_batch=self.micro_batch, shuffle=True, **more
+        )
+
+    def sgd(self, parameters: Iterable[nn.Parameter]) -> torch.optim.SGD:
+        assert self.options.lr is not None
+        return torch.optim.SGD(parameters, self.options.lr, self.options.momentum or 0, fused=True)
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """On the device, with convolutions in channels-last layout, which is faster on both."""
+        return model.to(self.world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def trainer(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: Callable[[Any, Any], Any],
+        loader: instep.Loader,
+        *,
+        state: dict[str, Any] | None = None,
+        **config: Any,
+    ) -> instep.Trainer:
+        options = self.options
+        flags = {"lr": options.lr, "momentum": options.momentum, "batch_size": self._batch_size}
+        self._trainer = instep.Trainer(
+            self.world,
+            model,
+            optimizer,
+            loss_fn,
+            loader,
+            sync=self._sync,
+            state=state,
+            run_dir=self.folder,
+            checkpoint_every=options.checkpoint_every,
+            precision=options.precision,
+            compile=options.compile,
+            progress=options.progress,
+            config={"job": options.job, **flags, **config},
+        )
+        workers = f"{self.world.size} worker{'s' * (self.world.size > 1)}"
+        self.world.print(
+            f"{options.job}: {workers} on {self.world.device.type}, global batch "
+            f"{self.global_batch}, in {self.folder}"
+        )
+        return self._trainer
+
+    def epochs(self) -> Iterator[Any]:
+        assert self.options.epochs is not None
+        return self._trainer.epochs(self.options.epochs, steps=self.options.steps)
+
+    def report(self) -> dict[str, Any]:
+        """Print the closing lines, and return the summary."""
+        summary = self._trainer.summary
+        assert summary is not None
+        speed = summary["samples_per_second"]
+        self.world.print(f"{summary['steps']} steps at {speed:,.1f} samples/s")
+        self.world.print(f"fingerprint {summary['fingerprint']}")
+        return summary
+
+
+def _strategy(options: Options) -> "instep.AllReduce | instep.DiLoCo":
+    if options.sync in (None, "allreduce"):
+        if options.sync_every or options.per_host:
+            flag = "--sync-every" if options.sync_every else "--per-host"
+            raise instep.UsageError(f"{flag} needs --sync local-sgd or --sync diloco.")
+        return instep.AllReduce(options.compress)
+    if options.exact:
+        raise instep.UsageError(
+            f"--exact cannot hold with {options.sync}, where the number of workers is part of the "
+            "algorithm. Add --sync allreduce, or leave out --exact."
+        )
+    more: dict[str, Any] = {"compress": options.compress, "per_host": options.per_host}
+    if options.sync == "diloco":
+        return instep.DiLoCo(options.sync_every or 100, **more)
+    return instep.LocalSGD(options.sync_every or "epoch", **more)

@@ -1,0 +1,183 @@
+"""One attempt's workers on this host, and the one message that says how they ended."""
+
+import codecs
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, TextIO
+
+from instep.comm import network
+from instep.errors import InstepError, UsageError
+from instep.launcher.causes import Member, first_cause
+from instep.launcher.server import Server, kill_with_children
+from instep.launcher.worker import Failure, Worker
+from instep.topology import Address
+
+STOPPED = (130, 143)
+# After one worker has failed, how long the others get to say what they know and clean up.
+_GRACE_SECONDS = 3.0
+
+
+class Placement(NamedTuple):
+    """This host's part of the job."""
+
+    ranks: Sequence[int]
+    size: int
+    host_index: int
+    master: Address
+    attempt: str
+
+    def environment(self, local_rank: int) -> dict[str, str]:
+        """torchrun's variables, so that a script may also call init_process_group itself."""
+        values = {
+            "RANK": self.ranks[local_rank],
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": len(self.ranks),
+            "GROUP_RANK": self.host_index,
+            "MASTER_ADDR": self.master.host,
+            "MASTER_PORT": self.master.port,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "INSTEP_ATTEMPT": self.attempt,
+        }
+        defaults = {}
+        if network.is_loopback(self.master.host) and len(self.ranks) == self.size:
+            defaults["GLOO_SOCKET_IFNAME"] = network.interface_of(network.LOOPBACK)
+        return {**defaults, **os.environ, **{name: str(value) for name, value in values.items()}}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    #: 0 done, 1 failed, 2 wrong usage, 130 or 143 stopped by a signal.
+    status: int
+    error: InstepError | None = None
+    #: Worker 0's return value, pickled.
+    result: bytes | None = None
+
+
+class Crew:
+    def __init__(
+        self, server: Server, target: bytes, placement: Placement, path: list[str] | None = None
+    ) -> None:
+        self._members: list[Member] = []
+        self._reports: dict[Any, Member] = {}
+        self._statuses: dict[Any, Member] = {}
+        self._relays: dict[Any, tuple[TextIO, codecs.IncrementalDecoder]] = {}
+        self._result: bytes | None = None
+        self._deadline: float | None = None
+        self._signalled: int | None = None
+        with ExitStack() as ends:
+            nothing = ends.enter_context(open(os.devnull)).fileno()
+            outputs = [self._output(stream, ends) for stream in ("stdout", "stderr")]
+            for local_rank, rank in enumerate(placement.ranks):
+                reading, writing = os.pipe()
+                ends.callback(os.close, writing)
+                stdin = 0 if local_rank == 0 and sys.__stdin__ else nothing
+                worker = Worker(target, placement.environment(local_rank), path=path)
+                pid, status = server.fork(worker, [stdin, *outputs, writing])
+                self._members.append(member := Member(rank, pid))
+                self._reports[Connection(reading, writable=False)] = member
+                self._statuses[status] = member
+
+    def _output(self, name: str, ends: ExitStack) -> int:
+        """Where a notebook has replaced a stream, the workers' output has to pass through it."""
+        stream = getattr(sys, name)
+        stream.flush()
+        if stream is getattr(sys, f"__{name}__"):
+            return int(stream.fileno())
+        reading, writing = os.pipe()
+        ends.callback(os.close, writing)
+        self._relays[reading] = stream, codecs.getincrementaldecoder("utf-8")("replace")
+        return writing
+
+    def stop(self, number: int) -> None:
+        """Pass a signal on, which makes a trainer save and exit."""
+        self._signalled = number
+        for member in self._running():
+            with suppress(ProcessLookupError):
+                os.kill(member.pid, number)
+
+    def kill(self) -> None:
+        for member in self._running():
+            member.killed_by_us = True
+            kill_with_children(member.pid)
+
+    def wait(self, seconds: float = float("inf")) -> Outcome | None:
+        """How the workers ended, or None if they have not within `seconds`."""
+        until = time.monotonic() + seconds
+        while self._running():
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                self.kill()
+            self._receive(min(0.1, max(0.0, until - time.monotonic())))
+            if time.monotonic() >= until and self._running():
+                return None
+        while self._receive(0):
+            pass
+        for connection in self._reports:
+            connection.close()
+        for pipe in self._relays:
+            os.close(pipe)
+        self._reports, self._relays = {}, {}
+        return self._outcome()
+
+    def _running(self) -> list[Member]:
+        return [member for member in self._members if member.status is None]
+
+    def _receive(self, seconds: float) -> bool:
+        ready: list[Any] = wait([*self._reports, *self._statuses, *self._relays], seconds)
+        for source in ready:
+            if source in self._relays:
+                self._relay(source)
+            elif source in self._reports:
+                self._take_report(source)
+            else:
+                member = self._statuses.pop(source)
+                member.status = -signal.SIGKILL  # If the server has died, so has the worker.
+                with source, suppress(EOFError):
+                    member.status = source.recv()
+                if member.status not in (0, *STOPPED):
+                    # A worker that was killed is the cause, and no other has more to say.
+                    self._end_within(_GRACE_SECONDS if member.status > 0 else 0.6)
+        return bool(ready)
+
+    def _relay(self, pipe: int) -> None:
+        stream, decoder = self._relays[pipe]
+        if data := os.read(pipe, 1 << 16):
+            stream.write(decoder.decode(data))
+            stream.flush()
+        else:
+            del self._relays[pipe]
+            os.close(pipe)
+
+    def _take_report(self, connection: Connection) -> None:
+        try:
+            report = connection.recv()
+        except (EOFError, OSError):
+            del self._reports[connection]
+            connection.close()
+            return
+        if isinstance(report, Failure):
+            self._reports[connection].failures.append(report)
+            self._end_within(_GRACE_SECONDS)
+        else:
+            self._result = report
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline or float("inf"), time.monotonic() + seconds)
+
+    def _outcome(self) -> Outcome:
+        statuses = [member.status or 0 for member in self._members]
+        if not any(statuses):
+            return Outcome(0, result=self._result)
+        if all(status in (0, *STOPPED) for status in statuses):
+            return Outcome(max(statuses))
+        if self._signalled and min(statuses) < 0:  # It was not training yet, or was told twice.
+            return Outcome(130 if self._signalled == signal.SIGINT else 143)
+        error = first_cause(self._members, socket.gethostname())
+        return Outcome(2 if isinstance(error, UsageError) else 1, error)

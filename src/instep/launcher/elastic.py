@@ -1,0 +1,158 @@
+"""Hosts that leave and join. Membership is torch's elastic agent and its rendezvous."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import DistError, TCPStore
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousError,
+    RendezvousParameters,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
+
+from instep.comm import network, store
+from instep.errors import WorkerError, WorkerLost, notice
+from instep.launcher.crew import STOPPED, Crew, Outcome, Placement
+from instep.launcher.server import Server
+from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
+from instep.topology import Address
+
+_JOIN_SECONDS = 600
+# With torch's defaults a survivor waits about 49 s before it goes on alone.
+_TIMING: dict[str, Any] = {
+    "join_timeout": _JOIN_SECONDS,
+    "last_call_timeout": 2,
+    "keep_alive_interval": 1,
+    "keep_alive_max_attempt": 4,
+}
+# How long workers get to save when the job is about to change size.
+_SAVE_SECONDS = 120
+
+
+class _Agent(SimpleElasticAgent):
+    """torch's agent, with workers forked from the warm server."""
+
+    def __init__(
+        self, spec: WorkerSpec, server: Server, target: bytes, master: Address, signals: Signals
+    ) -> None:
+        super().__init__(spec, exit_barrier_timeout=30)
+        self._server, self._target, self._master, self._signals = server, target, master, signals
+        self.outcome = Outcome(0)
+
+    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        workers = worker_group.workers
+        # The rendezvous store is private to this round, so the first name that is set wins.
+        round_name = worker_group.store.compare_set("instep", "", secrets.token_hex(8)).decode()
+        ranks, size = [worker.global_rank for worker in workers], workers[0].world_size
+        placement = Placement(ranks, size, worker_group.group_rank, self._master, round_name)
+        hosts = worker_group.group_world_size
+        notice(f"starting {size} worker{'s' * (size > 1)} on {hosts} host{'s' * (hosts > 1)}.")
+        self._signals.crew = Crew(self._server, self._target, placement)
+        return {worker.local_rank: worker.global_rank for worker in workers}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        assert self._signals.crew is not None
+        outcome = self._signals.crew.wait(0.4)
+        if outcome is None:
+            return RunResult(WorkerState.HEALTHY)
+        self.outcome, self._signals.crew = outcome, None
+        if outcome.status == 0:
+            return RunResult(WorkerState.SUCCEEDED)
+        if self._signals.received:
+            raise Interrupted
+        if outcome.status in STOPPED or isinstance(outcome.error, WorkerLost):
+            self._remaining_restarts += 1  # Another host's leaving is no failure of this job.
+        elif not may_restart(outcome):
+            self._remaining_restarts = 0
+        if outcome.error and self._remaining_restarts:
+            notice(str(outcome.error))
+        return RunResult(WorkerState.FAILED)
+
+    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
+        if (crew := self._signals.crew) is not None:
+            crew.stop(signal.SIGTERM)
+            if crew.wait(_SAVE_SECONDS) is None:
+                self._shutdown()
+            self._signals.crew = None
+        if self._signals.received:
+            raise Interrupted
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        if (crew := self._signals.crew) is not None:
+            crew.kill()
+            crew.wait()
+
+
+def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
+    assert plan.master is not None
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    with Signals().caught() as signals:
+        try:
+            meeting_place, master = _open_store(plan, plan.master)
+            return _run_agent(server, plan, target, meeting_place, master, signals)
+        except Interrupted:
+            return Outcome(signals.status)
+        except RendezvousClosedError:
+            notice("the job has ended.")
+            return Outcome(0)
+        except RendezvousTimeoutError:
+            problem = f"Fewer than {plan.hosts} hosts came within {_JOIN_SECONDS} s."
+        except (RendezvousError, DistError):
+            problem = (
+                f"The host at {plan.master}, which keeps the list of hosts, is gone, and the job "
+                "cannot go on without it. Start the hosts again to resume."
+            )
+    return Outcome(1, WorkerError(problem))
+
+
+def _open_store(plan: Plan, master: Address) -> tuple[TCPStore, Address]:
+    """Served by host 0, or with no -nr, by the first launcher on the master's machine."""
+    serves = plan.host_index == 0
+    if plan.host_index is None and network.is_own(master.host):
+        with socket.socket() as probe:
+            serves = probe.connect_ex(master) != 0
+    if serves:
+        served = store.serve(listen_for(plan))
+        return served, Address(served.host, master.port)
+    _, address = store.knock(master, store.Patience(_JOIN_SECONDS, speaks=True))
+    return TCPStore(address, master.port, timeout=timedelta(seconds=60)), master
+
+
+def _run_agent(
+    server: Server, plan: Plan, target: bytes, at: TCPStore, master: Address, signals: Signals
+) -> Outcome:
+    # Otherwise torch starts a second store, which a host that comes back cannot find.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    own_address = network.route_to(master.host)
+    parameters = RendezvousParameters(
+        "c10d", str(master), "instep", plan.hosts, plan.most_hosts, own_address, **_TIMING
+    )
+    handler = create_handler(at, C10dRendezvousBackend(at, "instep"), parameters)
+    spec = WorkerSpec(
+        "worker",
+        plan.workers,
+        handler,
+        entrypoint="instep",
+        max_restarts=plan.max_restarts,
+        monitor_interval=0.01,
+    )
+    agent = _Agent(spec, server, target, master, signals)
+    agent.run()
+    if agent.outcome.status == 0:
+        handler.shutdown()
+    return agent.outcome

@@ -1,0 +1,92 @@
+"""What runs in the processes that the server forks."""
+
+import os
+import runpy
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from instep.errors import InstepError
+from instep.tracebacks import describe
+
+
+class Failure(NamedTuple):
+    text: str
+    #: The class of an InstepError, for the launcher to raise again.
+    kind: type[InstepError] | None
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file or a module, run as Python itself would run it."""
+
+    name: str
+    arguments: tuple[str, ...]
+    is_module: bool = False
+
+    def __call__(self) -> None:
+        sys.argv = [self.name, *self.arguments]
+        if self.is_module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(self.name).resolve().parent))
+            runpy.run_path(self.name, run_name="__main__")
+
+
+@dataclass(frozen=True)
+class Worker:
+    #: A callable, pickled by cloudpickle, so that it is only loaded in the worker.
+    target: bytes
+    environment: dict[str, str]
+    folder: str = field(default_factory=os.getcwd)
+    path: list[str] | None = None
+
+    def __call__(self, stdin: int, stdout: int, stderr: int, reports: int) -> None:
+        for number, file in enumerate((stdin, stdout, stderr)):
+            os.dup2(file, number)
+            os.close(file)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        os.chdir(self.folder)
+        os.environ.clear()
+        os.environ.update(self.environment)
+        sys.path[:] = self.path or sys.path
+        # Else every worker and every attempt would go on from the server's generators.
+        sys.modules["torch"].default_generator.seed()
+        sys.modules["numpy"].random.seed()
+        os.set_inheritable(reports, False)
+        launcher, worker = Connection(reports, readable=False), os.getpid()
+
+        def report(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+            if os.getpid() != worker:
+                sys.__excepthook__(kind, error, trace)
+                return
+            own = issubclass(kind, InstepError) and kind.__module__ == InstepError.__module__
+            with suppress(OSError):
+                launcher.send(Failure(describe(error), kind if own else None))
+
+        sys.excepthook = report
+        target: Callable[[], Any] = cloudpickle.loads(self.target)
+        result = target()
+        if result is not None and self.environment["RANK"] == "0":
+            launcher.send(cloudpickle.dumps(result))
+
+
+def serve_store(listener: int) -> None:
+    """The job's store. It is a process of its own so that it outlives any worker."""
+    _kept_alive = import_module("instep.comm.store").serve(socket.socket(fileno=listener))
+    while True:
+        signal.pause()
