@@ -117,6 +117,8 @@ def _from_srun(env: Mapping[str, str]) -> Topology:
     job, step = _number(env, "SLURM_JOB_ID"), _number(env, "SLURM_STEP_ID")
     size, host_index = _number(env, "SLURM_STEP_NUM_TASKS"), _number(env, "SLURM_NODEID")
     tasks = tasks_per_host(_text(env, "SLURM_STEP_TASKS_PER_NODE"))
+    if host_index >= len(tasks):
+        raise UsageError(f"SLURM_NODEID is {host_index}, but the step has {len(tasks)} nodes.")
     # Steps of one job, and jobs that follow each other, get different ports.
     port = _SLURM_PORTS[(job * 101 + step) % len(_SLURM_PORTS)]
     master = Address(

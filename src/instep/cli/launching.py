@@ -10,11 +10,12 @@ from types import TracebackType
 from typing import Any
 
 import click
-import cloudpickle
 
 from instep import hardware
+from instep.comm import network
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.server import Server
+from instep.launcher.shipping import ship
 from instep.launcher.supervisor import Plan, supervise
 from instep.topology import Address, detect, refuse_unused_allocation
 from instep.tracebacks import describe
@@ -106,7 +107,9 @@ def make_plan(
     one_task_a_host = outer.launcher == "srun" and outer.local_size == 1
     if one_task_a_host and outer.size > 1 and least <= outer.size <= most and flags.count:
         # `srun --ntasks-per-node=1 instep run -n N -w W`: a launcher on each host.
-        index, master = outer.rank if index is None else index, master or outer.master
+        index = outer.rank if index is None else index
+        if master is None and outer.master:
+            master = outer.master._replace(host=network.slurm_address(outer.master.host))
     elif outer.size > 1 or outer.launcher not in ("none", "srun"):
         _check_against_launcher(flags, most, outer.launcher, outer.size, outer.local_size)
         return None
@@ -172,9 +175,9 @@ def start(
         if plan.hosts < plan.most_hosts:
             from instep.launcher.elastic import supervise_elastic  # It imports torch.
 
-            outcome = supervise_elastic(server, plan, cloudpickle.dumps(target))
+            outcome = supervise_elastic(server, plan, ship(target))
         else:
-            outcome = supervise(server, plan, cloudpickle.dumps(target))
+            outcome = supervise(server, plan, ship(target))
     if outcome.error is not None:
         raise outcome.error
     sys.exit(outcome.status)

@@ -3,12 +3,14 @@
 import os
 import sys
 import time
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from instep.cli.launching import LaunchFlags, launch_options, start
+from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, start
 from instep.cli.train import train
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.worker import Script
@@ -35,6 +37,28 @@ def run(launch: LaunchFlags, is_module: bool, script: str, arguments: tuple[str,
     elif not Path(script).exists():
         raise UsageError(f"There is no file {script!r}. For a module, put -m before its name.")
     start(launch, Script(script, arguments, is_module))
+
+
+@instep.command()
+@launch_options
+@click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if there is one]"
+)
+@click.option(
+    "--timeout",
+    type=POSITIVE,
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for the other workers.",
+)
+def doctor(launch: LaunchFlags, device: str | None, timeout: int) -> None:
+    """Check that the workers can meet and add, and measure the links. Any launcher will do."""
+    start(launch, partial(_examine, device, timeout), device)
+
+
+def _examine(device: str | None, timeout: int) -> None:
+    import_module("instep.doctor").examine(device, timeout)
 
 
 instep.add_command(train)

@@ -15,6 +15,7 @@ BUCKET_BYTES = 4 << 20
 class Channel(Protocol):
     """Every member must make the same calls. Tensors are flat."""
 
+    name: str
     bytes_sent: int
     #: How much of the gradient to hand over at a time while the backward pass goes on.
     bucket_bytes: int
@@ -34,6 +35,7 @@ class Channel(Protocol):
 class Alone:
     """The channel of a group of one."""
 
+    name = "nothing, as there is one worker"
     bytes_sent = 0
     bucket_bytes = BUCKET_BYTES
 
@@ -62,7 +64,7 @@ class TorchChannel:
         self.size, self.index = group.size(), group.rank()
         self.bytes_sent = 0
         self.bucket_bytes = 25 << 20 if backend == "nccl" else BUCKET_BYTES
-        self._group, self._backend = group, backend
+        self._group, self.name = group, backend
         self._pending: list[dist.Work] = []
 
     def start_sum(self, tensor: torch.Tensor) -> None:
@@ -95,7 +97,7 @@ class TorchChannel:
         shape = outgoing[0].shape[1:] if row_shape is None else torch.Size(row_shape)
         sent = torch.cat([part.reshape(-1) for part in outgoing])
         device = sent.device
-        if self._backend == "gloo":
+        if self.name == "gloo":
             sent = sent.cpu()
         received = sent.new_empty(sum(rows) * shape.numel())
         splits_in, splits_out = [n * shape.numel() for n in rows], [p.numel() for p in outgoing]

@@ -89,7 +89,9 @@ def diagnose(views: Sequence[View], timeout: float) -> Finding | None:
     names: dict[int, str] = {}
     for view in in_sequence:
         ordinal = view.call.ordinal
-        if names.setdefault(ordinal, view.call.name) != view.call.name:
+        differs = names.setdefault(ordinal, view.call.name) != view.call.name
+        # The moment's delay lets the other workers' reports come in, for a whole list.
+        if differs and min(v.unchanged for v in in_sequence) >= 1.5 * BEAT:
             places = [(v.rank, v.call.name, v.line) for v in in_sequence]
             return Finding(different_calls(places), True, ordinal)
 

@@ -1,10 +1,7 @@
 """Finding the store at which a job's workers meet, under each launcher."""
 
 import os
-import re
-import shutil
 import socket
-import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -39,7 +36,7 @@ def find_master(topology: Topology, timeout: float) -> Master:
     if _is_here(topology):
         return Master(Address(network.LOOPBACK, given.port))
     if topology.launcher == "srun":
-        return Master(Address(_slurm_address(given.host), given.port))
+        return Master(Address(network.slurm_address(given.host), given.port))
     return Master(given)
 
 
@@ -106,15 +103,3 @@ def _through_mpi(topology: Topology) -> Master:
         listener = network.listen(network.LOOPBACK if topology.one_host else "")
     theirs, port = MPI.COMM_WORLD.bcast(listener and (mine, listener.getsockname()[1]))
     return Master(Address(network.choose_address(theirs, mine), port), listener)
-
-
-def _slurm_address(node: str) -> str:
-    """A node's name need not be in DNS: Slurm keeps an address of its own for it."""
-    with suppress(OSError):
-        if not network.is_loopback(network.route_to(node)):
-            return node
-    if shutil.which("scontrol"):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True)
-        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
-            return found[1]
-    return node

@@ -3,8 +3,12 @@
 import errno
 import ipaddress
 import os
+import re
+import shutil
 import socket
 import struct
+import subprocess
+from contextlib import suppress
 
 import psutil
 
@@ -101,3 +105,15 @@ def accept_own_user(listener: socket.socket) -> socket.socket:
         if peer_process(connection) is not None:
             return connection
         connection.close()
+
+
+def slurm_address(node: str) -> str:
+    """A node's name need not be in DNS: Slurm keeps an address of its own for it."""
+    with suppress(OSError):
+        if not is_loopback(route_to(node)):
+            return node
+    if shutil.which("scontrol"):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True)
+        if found := re.search(r"NodeAddr=(\S+)", shown.stdout):
+            return found[1]
+    return node

@@ -34,6 +34,7 @@ def _add_in_order(parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
 
 
 class SharedMemoryChannel:
+    name = "shared memory"
     bytes_sent = 0
     bucket_bytes = BUCKET_BYTES
 

@@ -1,18 +1,22 @@
 """What runs in the processes that the server forks."""
 
+import atexit
+import ctypes
+import gc
+import io
 import os
 import runpy
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import cloudpickle
 
@@ -79,10 +83,32 @@ class Worker:
                 launcher.send(Failure(describe(error), kind if own else None))
 
         sys.excepthook = report
-        target: Callable[[], Any] = cloudpickle.loads(self.target)
-        result = target()
-        if result is not None and self.environment["RANK"] == "0":
-            launcher.send(cloudpickle.dumps(result))
+        try:
+            result = cloudpickle.loads(self.target)()
+            if result is not None and self.environment["RANK"] == "0":
+                launcher.send(cloudpickle.dumps(result))
+            status = 0
+        except SystemExit as stop:
+            status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+            if not isinstance(stop.code, int | None):
+                sys.excepthook(InstepError, InstepError(str(stop.code)), None)
+        except BaseException as error:
+            status = 130 if isinstance(error, KeyboardInterrupt) else 1
+            sys.excepthook(type(error), error, error.__traceback__)
+        _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """All that Python does at exit, but for taking torch's modules apart, which takes a second."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    gc.collect()
+    unclosed = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+    for file in (*unclosed, sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            file.flush()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(status)
 
 
 def serve_store(listener: int) -> None:

@@ -36,6 +36,12 @@ def length_before(path: Path, step: int) -> int:
     return end
 
 
+def _line(row: Row) -> bytes:
+    # In a fixed order, since the order of arrival depends on when the replicas last met.
+    first = {name: row[name] for name in ("step", "epoch", "loss") if name in row}
+    return files.json_bytes(first | dict(sorted(row.items())))
+
+
 class Journal:
     """Every worker keeps one. Only those with a `path` write."""
 
@@ -85,7 +91,8 @@ class Journal:
             for name, (total, count) in merged.items():
                 if count:
                     row[name] = total / count
-        self._unsettled, self._unwritten = [], True
+            self._unwritten = True
+        self._unsettled = []
 
     def write(self, sync: bool = False) -> None:
         """Bring the file up to date, as far as the means are known."""
@@ -100,7 +107,7 @@ class Journal:
             return
         with files.writing(self._path), self._path.open("ab") as log:
             log.truncate(length_before(self._path, rows[0]["step"]))
-            log.write(b"".join(map(files.json_bytes, rows)))
+            log.write(b"".join(map(_line, rows)))
             if sync:
                 log.flush()
                 os.fsync(log.fileno())

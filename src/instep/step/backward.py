@@ -1,9 +1,8 @@
 """One backward pass over a global batch: micro-batches in, the mean gradient in `.grad` out."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 from instep import rng, weighing
 from instep.comm.group import Group
 from instep.data.sources import Piece, Work
-from instep.step import flat, losses, tree
+from instep.step import flat, losses
 from instep.step.buffers import StepBuffers
 from instep.step.collector import Collector
 from instep.step.flat import Flat, Layout
@@ -89,7 +88,7 @@ class Backward:
         # The true count is known only after the exchange. Where it is the samples, as it mostly
         # is, dividing by those ahead saves a pass over the gradient.
         self._nominal = samples or 1 if self._replica.solitary else work.samples
-        self._unlisted: dict[str, dict[range, torch.Tensor]] = {}
+        self._unlisted: list[tuple[str, float, float]] = []
         self._notes.fill(0)
         for parameter in self.parameters:
             parameter.grad = None
@@ -125,9 +124,8 @@ class Backward:
             if name in self._listed:
                 into.add_sum(self._listed[name], mean, count)
             else:
-                total = weighing.total(mean, count, into.data.dtype)
-                pair = torch.tensor([float(total), float(count)], dtype=total.dtype)
-                self._unlisted.setdefault(name, {})[range(piece.number, piece.number + 1)] = pair
+                pair = float(weighing.total(mean, count, torch.float64)), float(count)
+                self._unlisted.append((name, *pair))
         if self._buffers.moves or self._buffers.flags:
             first = piece.number == 0
             if self._replica.size < self._world.size:
@@ -172,23 +170,29 @@ class Backward:
                 parameter.grad = view if same else view.to(parameter.dtype)
 
     def _sum_unlisted(self) -> Sums:
-        """Add up the values that have no place in the buffer, and give them one while any is free.
-
-        They take the tree's order too, so their bits do not depend on when they were first seen.
-        """
-        found: dict[str, dict[range, torch.Tensor]] = {}
+        """Add up the values that have no place in the buffer, and list them while there is room."""
+        sums: Sums = {}
         for theirs in self._replica.gather("step", self._unlisted):
-            for name, leaves in theirs.items():
-                found.setdefault(name, {}).update(leaves)
-        root, zero = range(self._work.micro_batches), torch.zeros(2, dtype=self._flat.data.dtype)
-        sums = {}
-        for name, leaves in found.items():
-            every = {root[i : i + 1]: zero for i in root} | leaves
-            total, count = (zero + tree.total(root, every, operator.add)).tolist()
-            sums[name] = total, count
-            if len(self._listed) < flat.SUMS:
-                self._listed[name] = len(self._listed)
+            for name, total, count in theirs:  # In the order of the micro-batches, at any size.
+                before = sums.get(name, (0.0, 0.0))
+                sums[name] = before[0] + total, before[1] + count
+                if len(self._listed) < flat.SUMS:
+                    self._listed.setdefault(name, len(self._listed))
         return sums
+
+    def state_dict(self) -> dict[str, Any]:
+        """A listed value rounds otherwise than an unlisted one, so the list is state too."""
+        state: dict[str, Any] = {"listed": dict(self._listed)}
+        if isinstance(self.summation, Compressed):
+            state["residual"] = self.summation.compressor.residual
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._listed = state["listed"]
+        if isinstance(self.summation, Compressed) and "residual" in state:
+            residual = self.summation.compressor.residual
+            if residual.shape == state["residual"].shape:
+                residual.copy_(state["residual"])
 
     def _fetch_buffers(self, changed: Sequence[float]) -> dict[int, torch.Tensor]:
         """The other buffers that the first micro-batch changed, from the worker that ran it."""

@@ -13,7 +13,6 @@ from instep.errors import NonFiniteError, UsageError
 from instep.step.backward import Backward, Outcome, Place
 from instep.step.losses import LossFunction
 from instep.step.precision import Precision
-from instep.step.summation import Compressed
 from instep.trainer.checks import parameters_of
 from instep.world import World
 
@@ -44,7 +43,7 @@ class Passes:
         self._compiled: dict[LossFunction, LossFunction] = {}
         #: For each optimizer with a fresh gradient, whether it may be applied.
         self._fresh: dict[int, bool] = {}
-        self._saved_residuals: dict[Choice, torch.Tensor] = {}
+        self._restored: dict[Choice, dict[str, Any]] = {}
 
     def choose(self, optimizer: Any) -> Choice:
         if optimizer is None:
@@ -123,19 +122,17 @@ class Passes:
                 compress=self._compress,
                 only_mine=not whole,
             )
+            if state := self.state_dict().get(choice):
+                backward.load_state_dict(state)
             self._backwards[choice] = signature, backward
-            saved, made = self._saved_residuals.pop(choice, None), self.residuals().get(choice)
-            if saved is not None and made is not None and saved.shape == made.shape:
-                made.copy_(saved)
+            self._restored.pop(choice, None)
         return self._backwards[choice][1]
 
-    def residuals(self) -> dict[Choice, torch.Tensor]:
-        """What compression has rounded away on this worker, and still owes."""
-        return self._saved_residuals | {
-            choice: backward.summation.compressor.residual
-            for choice, (_, backward) in self._backwards.items()
-            if isinstance(backward.summation, Compressed)
-        }
+    def state_dict(self) -> dict[Choice, dict[str, Any]]:
+        return self._restored | {c: made.state_dict() for c, (_, made) in self._backwards.items()}
 
-    def load_residuals(self, residuals: dict[Choice, torch.Tensor]) -> None:
-        self._saved_residuals = residuals
+    def load_state_dict(self, state: dict[Choice, dict[str, Any]], same_workers: bool) -> None:
+        """What compression still owes belongs to one worker, and is dropped at another size."""
+        self._restored = (
+            state if same_workers else {c: {"listed": s["listed"]} for c, s in state.items()}
+        )

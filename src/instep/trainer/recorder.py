@@ -74,17 +74,21 @@ class Recorder:
         self.folder.begin(self.journal.open_row["step"] if position else None, description)
         return position
 
-    def open(self, position: Position, epochs: int, total_steps: int | None, shows: bool) -> None:
+    def open(self) -> None:
         """Local."""
+        self.summary = None
         if self.folder:
             self.folder.hold()
+
+    def start(self, position: Position, epochs: int, total_steps: int | None, shows: bool) -> None:
+        """Local."""
+        if self.folder:
             hosts = len(self._world.hosts)
             self.folder.add_event(
                 "start", step=position.steps, workers=self._world.size, hosts=hosts
             )
         if shows and self._world.is_main:
             self._progress = Progress(total_steps, epochs, position.steps)
-        self.summary = None
         self.meter.start()
 
     def tick(self, position: Position, last: bool = False) -> None:

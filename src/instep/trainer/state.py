@@ -70,7 +70,7 @@ class State:
     def capture(self, progress: dict[str, Any], writes: bool) -> "Capture":
         """Every worker must call it. Only those that write get the shared part."""
         own: dict[str, Any] = {"generators": rng.capture(self.world.device)}
-        own["residuals"], own["round"] = self.passes.residuals(), self.replicas.own_state()
+        own["passes"], own["round"] = self.passes.state_dict(), self.replicas.own_state()
         if self.replicas.number > 1 and self.replicas.group.index == 0:
             own["replica"] = self._weights() | self._optimizer_state()
         workers = self.world.group.gather("checkpoint", own)
@@ -106,7 +106,7 @@ class State:
         self.precision.load_state_dict(replica["precision"])
         one_replica = checkpoint.manifest["replicas"] == self.replicas.number == 1
         self.replicas.load(shared["round"], own["round"] if same_layout or one_replica else None)
-        self.passes.load_residuals(own["residuals"] if same_layout else {})
+        self.passes.load_state_dict(own["passes"], same_layout)
         for name, value in self.users.items():
             if hasattr(value, "load_state_dict"):
                 value.load_state_dict(shared["state"][name])

@@ -106,7 +106,11 @@ class Trainer:
         optimizers = checks.check_optimizers(model, optimizer)
         settings = checks.settings(world, loader, optimizers, sync, precision, state or {})
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
-        world.group.require_same("Trainer", facts | {"checkpoint_every": checkpoint_every})
+        saving = {
+            "whether there is a run_dir": run_dir is not None,
+            "checkpoint_every": checkpoint_every,
+        }
+        world.group.require_same("Trainer", facts | saving)
 
         self.world, self.model, self.loader = world, model, loader
         self._loss_fn, self._shows_progress = loss_fn, progress
@@ -297,7 +301,9 @@ class Trainer:
         total = limit
         with suppress(TypeError):
             total = min(n * len(self.loader), n * len(self.loader) if limit is None else limit)
-        self._recorder.open(position, n, total, self._shows_progress)
+        self._recorder.open()
+        if position.epoch < n and not self._must_end(limit):
+            self._recorder.start(position, n, total, self._shows_progress)
         try:
             with self._wishes.catching_signals():
                 while position.epoch < n and not self._must_end(limit):

@@ -1,0 +1,85 @@
+import functools
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests import exact_model
+from tests.processes import on_all
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=200
+)
+settings.load_profile("seeded")
+
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# The tests compare with references on the CPU. Those for GPUs ask for them again.
+os.environ["INSTEP_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(params=["shared memory", "gloo"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("INSTEP_SHARED_MEMORY", "1" if request.param == "shared memory" else "0")
+    return request.param
+
+
+@pytest.fixture
+def real_data():
+    if "INSTEP_TEST_DATA" not in os.environ:
+        pytest.skip("INSTEP_TEST_DATA does not name a folder with MNIST and CIFAR-10")
+    return Path(os.environ["INSTEP_TEST_DATA"])
+
+
+def _strays():
+    """This test run's processes, but for the server that `launch` keeps warm."""
+    server = getattr(sys.modules.get("instep.launcher.function"), "_server", None)
+    kept = {os.getpid(), server and server._process.pid}
+    found = []
+    for process in psutil.process_iter():
+        try:
+            ours = process.environ().get("INSTEP_TEST_RUN") == str(os.getpid())
+            if ours and process.pid not in kept and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+def _shared_memory_files():
+    return set(Path("/dev/shm").glob("*"))
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind(tmp_path, monkeypatch):
+    """Every test runs in a folder of its own, and no process or shared memory outlives it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INSTEP_TEST_RUN", str(os.getpid()))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    before = _shared_memory_files()
+    yield
+    deadline = time.monotonic() + 5
+    while (strays := _strays()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    commands = [process.cmdline() for process in strays]
+    for process in strays:
+        process.kill()
+    assert not commands
+    assert _shared_memory_files() <= before
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The exact model's fingerprint and log after so many epochs, from one unbroken worker."""
+
+    @functools.cache
+    def result(epochs=3):
+        folder = tmp_path_factory.mktemp("unbroken")
+        (fingerprint,) = on_all(1, exact_model.train, folder, epochs, exact=True)
+        return fingerprint, (folder / "metrics.jsonl").read_bytes()
+
+    return result

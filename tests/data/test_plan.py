@@ -1,0 +1,48 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instep.data import plan
+from instep.data.feed import Dealer
+
+sizes, workers = st.integers(1, 400), st.integers(1, 12)
+micro_batches = st.none() | st.integers(1, 70)
+
+
+@given(
+    sizes,
+    st.integers(1, 90),
+    micro_batches,
+    workers,
+    st.booleans(),
+    st.integers(1, 2),
+    st.booleans(),
+)
+def test_each_sample_goes_to_one_worker_once(samples, batch, micro, size, drop, least, rotates):
+    seen = []
+    for step in range(plan.steps_in_epoch(samples, batch, drop)):
+        rows = range(samples)[step * batch : (step + 1) * batch]
+        works = [
+            Dealer(micro, size, r, least, rotates)(step, rows.start, rows) for r in range(size)
+        ]
+        pieces = sorted(piece for work in works for piece in work.pieces)
+        assert [piece.number for piece in pieces] == list(range(works[0].micro_batches))
+        assert all(0 < piece.samples == len(piece.data) <= (micro or batch) for piece in pieces)
+        assert all(piece.position == piece.data[0] for piece in pieces)
+        seen += [row for piece in pieces for row in piece.data]
+    assert seen == list(range(samples - samples % batch if drop else samples))
+
+
+@given(sizes, st.integers(1, 70), workers)
+def test_with_a_micro_batch_the_cut_ignores_the_workers(samples, micro, size):
+    assert plan.cut(samples, micro, size, least=2) == plan.cut(samples, micro, 1)
+
+
+@given(sizes, micro_batches, workers)
+def test_the_deal_is_even_and_any_idle_workers_come_last(samples, micro, size):
+    counts = [len(plan.share(samples, micro, size, rank).mine) for rank in range(size)]
+    assert counts == sorted(counts, reverse=True) and counts[0] - counts[-1] <= 1
+
+
+@given(st.integers(2, 400), st.none() | st.integers(3, 70), workers)
+def test_no_sample_is_left_alone_where_that_can_be_avoided(samples, micro, size):
+    assert min(map(len, plan.cut(samples, micro, size, least=2))) >= 2

@@ -1,0 +1,130 @@
+"""The CUDA path. These skip without a GPU; two workers share one card through gloo."""
+
+import functools
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import instep
+from instep.jobs import toy
+from instep.jobs.options import Options
+from tests import exact_model
+from tests.processes import error_on, on_all, outcome, summary
+from tests.reference import (
+    OneByOne,
+    adamw,
+    assert_close,
+    cross_entropy,
+    in_order,
+    mlp,
+    plain_loop,
+    points,
+    train,
+)
+from tests.step.test_backward import sequences, token_loss
+
+
+@functools.cache
+def gpu_count():
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    count = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([sys.executable, "-c", count]))
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ["INSTEP_TEST_GPUS"])
+    if os.environ["INSTEP_TEST_GPUS"] == "all":
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if not gpu_count():
+        pytest.skip("there is no GPU")
+    return gpu_count()
+
+
+def trained(world, data, loss_fn, hidden=8, **options):
+    model = mlp(hidden=hidden).to(world.device)
+    loader = instep.Loader(data, 4, micro_batch=1)
+    return train(instep.Trainer(world, model, adamw(model), loss_fn, loader, **options))
+
+
+def expected(data, loss_fn, hidden=8):
+    model = mlp(hidden=hidden)
+    return plain_loop(model, adamw(model), loss_fn, in_order(data, 4))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("data", "hidden"), [(points(23), 8), (OneByOne(points(23)), 120_000)])
+def test_the_weights_are_the_plain_loops(workers, data, hidden):
+    results = on_all(workers, trained, data, cross_entropy, hidden, device="cuda:0")
+    assert_close(results, expected(data, cross_entropy, hidden), 1e-7)
+
+
+def test_counts_that_stay_on_the_device():
+    def loss_fn(model, batch):
+        return instep.Mean(token_loss(model, batch), (batch[1] != -100).sum())
+
+    results = on_all(2, trained, sequences(), loss_fn, device="cuda:0")
+    assert_close(results, expected(sequences(), token_loss))
+
+
+def test_nccl_between_two_gpus(gpus):
+    if gpus < 2:
+        pytest.skip("there is only one GPU")
+    assert on_all(2, lambda world: (world.group.fabric.backend, world.device.index)) == [
+        ("nccl", 0),
+        ("nccl", 1),
+    ]
+    assert_close(on_all(2, trained, points(23), cross_entropy), expected(points(23), cross_entropy))
+
+
+def test_more_workers_than_gpus(gpus):
+    assert f"{gpus + 1} GPU workers asked for" in error_on(gpus + 1, lambda world: None)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_exact_mode_resumes_at_another_size(precision):
+    def work(world, folder, epochs):
+        exact_model.train(world, folder, epochs, processes=1, precision=precision)
+
+    on_all(1, work, "whole", 3, exact=True, device="cuda:0")
+    on_all(2, work, "broken", 1, exact=True, device="cuda:0")
+    on_all(3, work, "broken", 3, exact=True, device="cuda:0")
+    assert outcome("broken") == outcome("whole")
+
+
+def test_compressed_rounds_agree():
+    def work(world):
+        return exact_model.train(world, "run", sync=instep.DiLoCo(3, compress="int8"))
+
+    assert len(set(on_all(2, work, device="cuda:0"))) == 1
+
+
+def test_a_step_waits_for_the_device_once():
+    def work(world):
+        model = mlp().to(world.device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+        loader = instep.Loader(points(16), 4, micro_batch=2)
+        trainer = instep.Trainer(world, model, optimizer, cross_entropy, loader)
+        torch.cuda.set_sync_debug_mode("warn")
+        waits = []
+        for epoch in trainer.epochs(1):
+            for batch in epoch:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    trainer.step(batch)
+                waits.append(sum("synchroniz" in str(each.message) for each in caught))
+        return waits[1:]
+
+    assert on_all(1, work) == [[1, 1, 1]]
+
+
+def test_a_job_learns():
+    instep.launch(toy.train, Options("toy", out=Path("run"), device="cuda"), workers=1)
+    assert summary("run")["metrics"]["loss"] < 4
+    assert not any(value.is_cuda for value in torch.load("run/model.pt").values())
