@@ -79,7 +79,7 @@ def _measure_links(world: World) -> list[float]:
     """One link at a time, between the first workers of two hosts."""
     firsts = [ranks[0] for ranks in world.hosts]
     starts = firsts if len(firsts) <= _ALL_PAIRS else firsts[:1]
-    speeds = []
+    speeds: list[float] = []
     for a, b in [(a, b) for a in starts for b in firsts if a < b]:
         measured: Any = None
         with world.group.calls("measuring a link"):

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import resource
 import signal
 import socket
@@ -17,6 +18,7 @@ from instep.errors import UsageError
 
 LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,18 @@ def too_few_gpus(workers: int, gpus: int, host: str) -> UsageError:
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if LINUX else 1)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a step's memory, and not hand it to the kernel and fault it in again.
+
+    A user's own allocator settings are left as they are.
+    """
+    chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not chosen:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc accepts.
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def die_with_parent() -> None:

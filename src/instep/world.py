@@ -117,6 +117,8 @@ def init(
     _set_deterministic(exact)
     if _job is None:
         _job = join(wanted, timeout)
+        if _job.group.fabric.device.type == "cpu":
+            hardware.keep_freed_memory()
     joined = _job.group.fabric.device
     if wanted is not None and wanted.type != joined.type:
         raise UsageError(f"This process has joined on {joined}. Restart it to use {wanted}.")

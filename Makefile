@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-cluster lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/instep run -w 2 examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+# Needs root: it makes two network namespaces, runs a Slurm in them, and removes them again.
+test-cluster: $(VENV)/.dev
+	$(BIN)/pytest -m cluster
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.peers
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra, so that pip runs again only when the dependencies change.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

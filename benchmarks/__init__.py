@@ -1,0 +1,1 @@
+"""Benchmarks. Each is a command, and prints ratios from one interleaved run."""

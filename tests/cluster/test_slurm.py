@@ -1,0 +1,60 @@
+"""Under a real Slurm, on two hosts."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.processes import INSTEP, Running, outcome, run, summary, wait_until
+
+pytestmark = pytest.mark.cluster
+MODEL = f"{sys.executable} -m tests.exact_model"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "requeue.sbatch"
+
+
+def test_srun(slurm, unbroken):
+    assert "of 3 on 2 hosts" in run(*slurm("srun", "-N2", "-n3", *MODEL.split(), "two"))
+    assert "of 2 on 1 hosts" in run(*slurm("srun", "-N1", "-n2", *MODEL.split(), "one"))
+    assert outcome("one") == outcome("two") == unbroken()
+
+
+def test_other_launchers_inside_an_allocation(slurm, unbroken):
+    module = "-m tests.exact_model"
+    Path("job.sh").write_text(
+        "#!/bin/sh\n"
+        f"{MODEL} alone && exit 1\n"
+        "set -e\n"
+        f"srun -N2 -n2 sh -c 'torchrun --nnodes 2 --node-rank $SLURM_NODEID --nproc-per-node 1 "
+        f"--master-addr {slurm.address} {module} torchrun'\n"
+        f"mpirun.openmpi --allow-run-as-root {MODEL} mpirun\n"
+        f"srun -N2 -n2 {' '.join(INSTEP)} run -n 2 -w 2 {module} instep\n"
+    )
+    status = Running(*slurm("sbatch", "--wait", "-N2", "-n3", "-o", "log", "job.sh")).process.wait()
+    log = Path("log").read_text()
+    assert status == 0, log
+    assert "Slurm allocated 3 tasks" in log and not Path("alone").exists()
+    for folder, workers in (("torchrun", 2), ("mpirun", 3), ("instep", 4)):
+        assert outcome(folder) == unbroken() and summary(folder)["workers"] == workers
+
+
+@pytest.mark.timeout(300)
+def test_the_example_saves_before_the_time_limit_and_requeues(slurm, unbroken):
+    arguments = ["run", "--epochs", 100, "--pause", 0.3, "--hurry", "go"]
+    job = slurm.run(
+        "sbatch", "--parsable", "-o", "log", EXAMPLE, *MODEL.split(), *arguments
+    ).strip()
+
+    def log():
+        return Path("log").read_text() if Path("log").exists() else ""
+
+    def state():
+        return slurm.run("squeue", "-h", "-t", "all", "-j", job, "-o", "%T").strip()
+
+    wait_until(lambda: "step 1 on" in log(), explain=log)
+    slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    wait_until(lambda: state() == "PENDING", 90, log)
+    Path("go").touch()
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=60")
+    wait_until(lambda: state() == "COMPLETED", 150, log)
+    assert "stopped by a signal" in log() and "resuming at step" in log()
+    assert outcome("run") == unbroken(100)
