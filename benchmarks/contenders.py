@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import instep
 from benchmarks.workloads import PerSample, Workload
+from instep.jobs import cifar10
 from instep.jobs.options import Options
 from instep.jobs.run import Run
 
@@ -93,7 +94,7 @@ def _steps(trainer: instep.Trainer) -> Iterator[None]:
             yield
 
 
-def job(work: Workload, folder: Path, pieces: int | None = None, exact: bool = False) -> Training:
+def job(work: Workload, folder: Path, pieces: int | None = None, **flags: bool) -> Training:
     """Set up by the code that `instep train` uses, log and checkpoints included."""
     options = Options(
         work.name,
@@ -102,13 +103,14 @@ def job(work: Workload, folder: Path, pieces: int | None = None, exact: bool = F
         momentum=work.momentum,
         batch_size=work.batch,
         micro_batch=pieces and work.batch // pieces,
-        exact=exact,
         progress=False,
+        **flags,
     )
     run = Run(options, global_batch=0)
-    model = run.place(work.model())
-    loader = run.loader(TensorDataset(*work.tensors()))
-    return model, _steps(run.trainer(model, run.sgd(model.parameters()), work.loss_fn, loader))
+    model = run.place(work.model(), cifar10.PLAIN_UP_TO if work.name == "cifar10" else 0)
+    loader, optimizer = run.loader(TensorDataset(*work.tensors())), run.sgd(model.parameters())
+    small = work.name != "inception"
+    return model, _steps(run.trainer(model, optimizer, work.loss_fn, loader, small=small))
 
 
 def script(work: Workload, folder: Path, dataset: Callable = PerSample) -> Training:
@@ -128,6 +130,7 @@ CONTENDERS: dict[str, Callable[[Workload, Path], Training]] = {
     "tuned DDP": tuned,
     "instep script": script,
     "instep script, tensors": partial(script, dataset=TensorDataset),
+    "instep job, not captured": partial(job, capture=False),
     "instep job": job,
     "no communication": partial(tuned, exchanges=False),
     "2 micro-batches": partial(job, pieces=2),

@@ -39,12 +39,15 @@ def loss_of(work: Workload, model: torch.nn.Module) -> float:
 
 def contend(work: Workload, folder: Path) -> None:
     """A worker: it runs a block of steps of whichever contender the referee names."""
-    referee, running = Client(str(folder / "referee")), {}
+    referee, running, uses_onednn = Client(str(folder / "referee")), {}, {}
     while name := referee.recv():
         if name not in running:
             if name not in OURS and not dist.is_initialized():
                 dist.init_process_group("gloo")
+            torch.backends.mkldnn.enabled = True
             running[name] = CONTENDERS[name](work, folder / name)
+            uses_onednn[name] = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = uses_onednn[name]
         if name in OURS:
             instep.init(device="cpu", exact="exact" in name, threads=1)
         dist.barrier()

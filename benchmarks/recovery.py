@@ -30,7 +30,8 @@ from benchmarks.workloads import WORKLOADS, PerSample
 world, work = instep.init(), WORKLOADS["toy"]
 model, loader = work.model(), instep.Loader(PerSample(*work.tensors()), 128)
 optimizer = torch.optim.SGD(model.parameters(), 0.001)
-trainer = instep.Trainer(world, model, optimizer, work.loss_fn, loader, run_dir="run", checkpoint_every=50)
+saving = {"run_dir": "run", "checkpoint_every": 50}
+trainer = instep.Trainer(world, model, optimizer, work.loss_fn, loader, **saving)
 for epoch in trainer.epochs(10**6):
     for batch in epoch:
         trainer.step(batch)
@@ -53,12 +54,13 @@ def checkpoints(data: Path) -> None:
         saves = Path(job, "timeline.jsonl").read_text().count('"checkpoint"')
         whole = sum(seconds.values())
         print(
-            f"{job}: {saves} checkpoints took {seconds['saving']:.2f} s of {whole:.0f} s, {seconds['saving'] / whole:.2%}"
+            f"{job}: {saves} checkpoints took {seconds['saving']:.2f} s of {whole:.0f} s, "
+            f"{seconds['saving'] / whole:.2%}"
         )
 
 
 def _first_step_after(stop: int, samples: int) -> float:
-    """Train up to `stop` steps in a folder named after the size; time making the trainer to there."""
+    """The seconds from making a trainer to step `stop`, in a folder named after the size."""
     world, work = instep.init(), WORKLOADS["toy"]
     data = PerSample(torch.zeros(1, 10).expand(samples, 10), torch.zeros(1, 5).expand(samples, 5))
     model, loader = work.model(), instep.Loader(data, 128, shuffle=True)
@@ -82,7 +84,8 @@ def resume() -> None:
             taken.append(instep.launch(_first_step_after, samples * 9 // 1280 + extra, samples))
     for samples, (training, *resumes) in times.items():
         print(
-            f"{samples:,} samples: {median(resumes) * 1e3:.0f} ms to resume ({min(resumes) * 1e3:.0f} to {max(resumes) * 1e3:.0f}), {training:.1f} s to get there"
+            f"{samples:,} samples: {median(resumes) * 1e3:.0f} ms to resume "
+            f"({min(resumes) * 1e3:.0f} to {max(resumes) * 1e3:.0f}), {training:.1f} s to get there"
         )
 
 

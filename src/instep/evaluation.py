@@ -134,6 +134,8 @@ def _pass_over(
         with torch.no_grad(), draws:
             yield order, outputs()
     finally:
+        # Through train(), parents first, since some layers do more there than set a flag.
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.train(training)
         buffers.restore()

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _THREE_SEEDS = struct.Struct("<QII")
 _STRIDE, _WORD = 0x9E3779B1, 2**32 - 1
+_WATCHED = 256
+_FIRST_DRAWS = np.random.RandomState(0).random_sample(), random.Random(0).random()
 
 
 def _seeds(key: tuple[int | str, ...]) -> tuple[int, int, int]:
@@ -63,23 +65,57 @@ class Draws:
         np.random.seed(for_numpy)
         random.seed(for_python)
 
-    def each(self, key: tuple[int | str, ...], positions: range) -> Iterator[None]:
-        """Seed for one sample after another. It hashes once, as this is a loader's inner loop."""
-        for_torch, for_numpy, for_python = _seeds((*key, "samples"))
-        seed_torch, seed_numpy = torch.default_generator.manual_seed, np.random.seed
-        for position in positions:
-            # An odd stride never repeats a 32-bit seed within an epoch.
-            offset = position * _STRIDE
-            seed_torch((for_torch + offset) & _WORD)
-            seed_numpy((for_numpy + offset) & _WORD)
-            random.seed((for_python + offset) & _WORD)
-            yield
-
     def __exit__(self, *_: object) -> None:
         for torch_generator, state in zip(self._torch, self._torch_states, strict=True):
             torch_generator.set_state(state)
         random.setstate(self._python_state)
         set_bit_generator(self._numpy)
+
+
+class SampleSeeds:
+    """Loads each sample under seeds of its own. Use it within `Draws`.
+
+    Seeding NumPy and `random` costs more than loading a row of a tensor. So the first samples are
+    watched, and if none draws from those two, they are only checked after each micro-batch. One
+    that has drawn from them after all is loaded again, and from then on all are seeded.
+    """
+
+    def __init__(self) -> None:
+        self._to_watch, self._draws = _WATCHED, False
+
+    def load(
+        self, dataset: Any, indices: Sequence[Any], key: tuple[int | str, ...], positions: range
+    ) -> list[Any]:
+        for_torch, for_numpy, for_python = _seeds((*key, "samples"))
+        # An odd stride never repeats a 32-bit seed within an epoch.
+        offsets = range(positions.start * _STRIDE, positions.stop * _STRIDE, _STRIDE)
+        seed_torch, rows = torch.default_generator.manual_seed, []
+        if not self._draws and not self._to_watch:
+            np.random.seed(0)
+            random.seed(0)
+            for index, offset in zip(indices, offsets, strict=True):
+                seed_torch((for_torch + offset) & _WORD)
+                rows.append(dataset[index])
+            if _next_draws() == _FIRST_DRAWS:
+                return rows
+            self._draws, rows = True, []
+        for index, offset in zip(indices, offsets, strict=True):
+            numpy_seed, python_seed = (for_numpy + offset) & _WORD, (for_python + offset) & _WORD
+            seed_torch((for_torch + offset) & _WORD)
+            np.random.seed(numpy_seed)
+            random.seed(python_seed)
+            rows.append(dataset[index])
+            if self._to_watch and not self._draws:
+                self._to_watch -= 1
+                found = _next_draws()
+                np.random.seed(numpy_seed)
+                random.seed(python_seed)
+                self._draws = found != _next_draws()
+        return rows
+
+
+def _next_draws() -> tuple[float, float]:
+    return np.random.random(), random.random()
 
 
 def capture(device: torch.device) -> dict[str, Any]:

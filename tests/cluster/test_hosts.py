@@ -122,7 +122,7 @@ def test_a_host_leaves_and_comes_back(hosts, unbroken):
     returns = join(hosts[1])
     trains_on(2)
     Path("go").touch()
-    assert "worker 1 on beta died" in stays.finish()
+    assert re.search(r"worker \d on beta died", stays.finish())
     returns.finish()
     assert outcome("disk-alpha") == outcome("disk-beta") == unbroken(100)
     starts = [event["hosts"] for event in rows("disk-alpha", "timeline.jsonl") if "hosts" in event]

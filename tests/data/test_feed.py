@@ -209,3 +209,61 @@ def test_a_stream_that_is_used_up_is_an_error_and_not_an_empty_epoch():
         seen_by_step(world, instep.Loader(Stream(points(4), iter(range(4))), 2), 2)
 
     assert "Epoch 1 has no batch" in error_on(2, work, kind=instep.DataError)
+
+
+class SplitsItself(IterableDataset):
+    def __init__(self, world, items):
+        self.rank, self.size, self.items = world.rank, world.size, items
+
+    def __iter__(self):
+        items = list(range(self.items))
+        random.shuffle(items)
+        for item in items[self.rank :: self.size]:
+            yield (item,)
+
+
+def test_shards_that_shuffle_one_list_and_split_it_give_each_item_once():
+    def work(world):
+        return seen_by_step(world, instep.Loader(SplitsItself(world, 23), 6, sharded=True), 2)
+
+    first, second = map(flat, on_all(3, work)[0])
+    assert sorted(first) == sorted(second) == list(range(23)) and first != second
+
+
+def test_drop_last_drops_only_each_shards_own_short_batch():
+    def work(world):
+        stream = Stream(TensorDataset(torch.arange(99)), [range(13), range(20, 25)][world.rank])
+        return seen_by_step(world, instep.Loader(stream, 8, sharded=True, drop_last=True), 1)
+
+    assert sorted(flat(on_all(2, work)[0][0])) == [*range(12), *range(20, 24)]
+
+
+def test_a_sharded_stream_starts_its_epoch_again_at_another_size(capfd):
+    def work(world, steps):
+        model = mlp()
+        stream = Stream(points(24), range(world.rank, 24, world.size))
+        loader = instep.Loader(stream, 6, sharded=True)
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, run_dir="run")
+        for epoch in trainer.epochs(1, steps=steps):
+            for batch in epoch:
+                trainer.step(batch)
+        return trainer.steps
+
+    on_all(2, work, 3)
+    assert on_all(3, work, None) == [3 + 4] * 3
+    assert "so the epoch starts again" in capfd.readouterr().err
+
+
+def test_a_batch_of_resident_tensors_may_be_changed_in_place():
+    def loss_fn(model, batch):
+        inputs, labels = batch
+        inputs += model[0].bias[:6]
+        return cross_entropy(model, (inputs, labels))
+
+    def work(world):
+        model = mlp()
+        return train(instep.Trainer(world, model, sgd(model), loss_fn, instep.Loader(data, 4)), 2)
+
+    data, model = points(12), mlp()
+    batches = [(x.clone(), y) for x, y in in_order(data, 4, epochs=2)]
+    assert_close(on_all(2, work), plain_loop(model, sgd(model), loss_fn, batches))

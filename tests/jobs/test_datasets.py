@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import os
 import pickle
+import shutil
 import threading
 from contextlib import nullcontext
 from pathlib import Path
@@ -108,6 +109,9 @@ def test_three_workers_download_once_also_after_a_failed_try(monkeypatch):
         threading.Thread(target=server.serve_forever).start()
         try:
             assert on_all(3, from_mirror, server.server_port) == [70] * 3
+            by_three, requests[:] = list(requests), []
+            shutil.rmtree(ROOT)
+            on_all(1, from_mirror, server.server_port)
         finally:
             server.shutdown()
-    assert len(requests) == len(set(requests)) == 4
+    assert by_three == requests and len(set(requests)) == 4

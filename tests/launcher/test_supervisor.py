@@ -171,3 +171,10 @@ def test_a_launcher_of_one_mpi_with_the_library_of_another_is_an_error():
         status=None,
     )
     assert "they are different MPIs" in output
+
+
+def test_the_current_folder_on_pythonpath_reaches_the_workers():
+    Path("scripts").mkdir()
+    Path("scripts/main.py").write_text("import beside")
+    Path("beside.py").write_text("print('found')")
+    assert "found" in run(*INSTEP, "run", "scripts/main.py", env={"PYTHONPATH": "."})

@@ -68,6 +68,11 @@ _training_options = with_options(
     _option("--compress", type=["bf16", "int8"], help="Send fewer bytes, for a slow link."),
     _option("--precision", type=["fp32", "bf16", "fp16"], default="fp32", help="Mixed precision."),
     _option("--compile", is_flag=True, help="Use torch.compile."),
+    _option(
+        "--capture/--no-capture",
+        default=None,
+        help="Replay recorded passes; on a GPU as CUDA graphs.  [default: small jobs on the CPU]",
+    ),
     _option("--progress/--no-progress", default=True, help="Show progress."),
     _option("--device", type=["cpu", "cuda"], help="[default: cuda where there is a GPU]"),
     _option("--checkpoint-every", type=POSITIVE, metavar="STEPS", help="[default: about a minute]"),

@@ -30,7 +30,7 @@ class View:
     rank: int
     host: str
     call: Call
-    line: str = "instep.init()"
+    line: str = "its start"
     #: Seconds since `call` last changed, and since the last report.
     unchanged: float = 0.0
     unheard: float = 0.0

@@ -151,7 +151,12 @@ class Group:
         key = (self._partition, self.fabric.device, purpose, "network")
         if key not in self.fabric.channels:
             backend = self.fabric.backend
-            self.fabric.channels[key] = TorchChannel(self._process_group(backend), backend)
+            with self.calls("connecting"):
+                group = self._process_group(backend)
+                if backend == "nccl":
+                    # It connects at first use, which must block where the watchdog can see it.
+                    dist.all_reduce(torch.zeros(1, device=self.fabric.device), group=group)
+            self.fabric.channels[key] = TorchChannel(group, backend)
         channel = self.fabric.channels[key]
         assert isinstance(channel, TorchChannel)
         return channel

@@ -56,7 +56,7 @@ class Feed:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
 
     def __init__(self, world: World, loader: Loader, training: bool, least: int = 1) -> None:
-        self._world, self._loader, self._training = world, loader, training
+        self._world, self.loader, self._training = world, loader, training
         self._draws = rng.Draws(world.device)
         micro_batch = loader.micro_batch
         if world.exact and micro_batch is None:
@@ -73,7 +73,7 @@ class Feed:
 
     def order(self, epoch: int) -> Order | None:
         """None for a stream. This advances the samplers' own generators."""
-        loader = self._loader
+        loader = self.loader
         if loader.is_stream:
             return None
         indices: Any = loader.sampled(self._world.seed, epoch)
@@ -99,7 +99,7 @@ class Feed:
         """This worker's part of each global batch after the first `skip`."""
         key = (self._world.seed, "train" if self._training else "evaluate", epoch)
         loaded = self._from_stream(key, skip) if order is None else self._indexed(key, order, skip)
-        device, transform = self._world.device, self._loader.batch_transform
+        device, transform = self._world.device, self.loader.batch_transform
         for work in loaded:
             if device.type != "cpu":
                 for index, piece in enumerate(work.pieces):
@@ -128,30 +128,30 @@ class Feed:
             return islice(
                 self._tensors.load(order.indices, plans, steps), skip % (steps or 1), None
             )
-        samples, plans = Samples(self._loader, key, order.indices), self._plans(order, skip)
-        if self._loader.num_workers:
-            return in_processes(samples, plans, self._loader.num_workers, self._world.device)
+        samples, plans = Samples(self.loader, key, order.indices), self._plans(order, skip)
+        if self.loader.num_workers:
+            return in_processes(samples, plans, self.loader.num_workers, self._world.device)
         return map(samples.__getitem__, plans)
 
     def _from_stream(self, key: tuple[Any, ...], skip: int) -> Iterator[Work]:
-        loader, world = self._loader, self._world
+        loader, world = self.loader, self._world
         assert loader.global_batch is not None
         if hasattr(loader.dataset, "set_epoch"):
             loader.dataset.set_epoch(key[-1])
-        rows, dealer = loader.global_batch, self._dealer
+        rows, dealer, shard = loader.global_batch, self._dealer, 0
         if loader.sharded:
             rows = len(plan.part(loader.global_batch, world.size, world.rank))
-            dealer, key = Dealer(loader.micro_batch, 1, 0), (*key, world.rank)
-        stream = Stream(loader, key, rows, skip, dealer)
+            dealer, shard = Dealer(loader.micro_batch, 1, 0), world.rank
+        stream = Stream(loader, key, shard, rows, skip, dealer)
         # One process, because several would each repeat a stream that does not split itself.
         works = in_processes(stream, None, 1, world.device) if loader.num_workers else iter(stream)
-        for work in self._in_step(works, skip) if loader.sharded and self._training else works:
-            if work.samples == loader.global_batch or not (loader.drop_last and self._training):
-                yield work
+        if loader.drop_last and self._training:
+            works = (work for work in works if work.samples == rows)
+        yield from self._in_step(works, skip) if loader.sharded and self._training else works
 
     def _in_step(self, works: Iterator[Work], skip: int) -> Iterator[Work]:
         """Join the shards' batches into global ones, until the longest shard has ended."""
-        rank, global_batch = self._world.rank, self._loader.global_batch or 0
+        rank, global_batch = self._world.rank, self.loader.global_batch or 0
         for number in count(skip):
             mine = next(works, Work(number, 0, 0, []))
             sizes = self._world.group.gather("the next batch", (mine.samples, mine.micro_batches))

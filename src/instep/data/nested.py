@@ -1,6 +1,8 @@
 """Batches of any structure: making them from samples, moving them, and joining outputs."""
 
+import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,9 @@ def _fields(value: Any) -> dict[Any, Any] | None:
 
 
 def _rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(like, dict | UserDict):
+        (same_class := copy.copy(like)).update(fields)
+        return same_class
     if isinstance(like, Mapping):
         return fields
     if isinstance(like, tuple):

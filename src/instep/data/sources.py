@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +79,8 @@ class Tensors:
             spans = [rows[p.data.start : p.data.stop] for work in block for p in work.pieces]
             if steps and spans:
                 sizes = [len(span) for span in spans]
-                columns = [column.split(sizes) for column in self._take(torch.cat(spans))]
+                # Unlike split's views, these may be changed in place by a layer with a gradient.
+                columns = [c.unsafe_split_with_sizes(sizes) for c in self._take(torch.cat(spans))]
                 batches: Iterator[Any] = zip(*columns, strict=True)
             else:
                 batches = map(self._take, spans)
@@ -102,38 +103,47 @@ class Samples(Dataset[Work]):
         self._dataset, self._collate = loader.dataset, loader.collate_fn or nested.collate
         self._key, self._indices = key, indices
         self._draws = rng.Draws(_CPU)
+        self._seeds = loader.prepared.setdefault("seeds", rng.SampleSeeds())
 
     def __getitem__(self, work: Work) -> Work:
         pieces = []
         with self._draws:
             for piece in work.pieces:
-                rows = []
                 indices = self._indices[piece.data.start : piece.data.stop]
                 indices = indices.tolist() if isinstance(indices, torch.Tensor) else indices
-                for index, _ in zip(indices, self._draws.each(self._key, piece.data), strict=True):
-                    rows.append(self._dataset[index])
-                self._draws.seed(*self._key, "collate", piece.position)
-                pieces.append(piece._replace(data=self._collate(rows)))
-        return work._replace(pieces=pieces)
+                rows = self._seeds.load(self._dataset, indices, self._key, piece.data)
+                if self._collate is not nested.collate:
+                    self._draws.seed(*self._key, "collate", piece.position)
+                pieces.append(Piece(*piece[:3], self._collate(rows)))
+        return Work(*work[:3], pieces)
 
 
 class Stream(IterableDataset[Work]):
     """Reads a stream `rows` at a time under seeds, and collates the rows that `deal` keeps."""
 
     def __init__(
-        self, loader: Loader, key: tuple[int | str, ...], rows: int, skip: int, deal: Any
+        self,
+        loader: Loader,
+        key: tuple[int | str, ...],
+        shard: int,
+        rows: int,
+        skip: int,
+        deal: Any,
     ) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn or nested.collate
-        self._key, self._rows, self._skip, self._deal = key, rows, skip, deal
+        self._key, self._shard = key, shard
+        self._rows, self._skip, self._deal = rows, skip, deal
 
     def __iter__(self) -> Iterator[Work]:
         draws = rng.Draws(_CPU)
         with draws:
+            # Up to its first item all shards draw alike, so they can shuffle a list and split it.
             draws.seed(*self._key, "stream")
             items = iter(self._dataset)
+            items = chain(list(islice(items, 1)), items)
         for number in count():
             with draws:
-                draws.seed(*self._key, "stream", number)
+                draws.seed(*self._key, "stream", self._shard, number)
                 rows = list(islice(items, self._rows))
                 if not rows:
                     return
@@ -141,7 +151,7 @@ class Stream(IterableDataset[Work]):
                     continue
                 work = self._deal(number, number * self._rows, rows)
                 for index, piece in enumerate(work.pieces):
-                    draws.seed(*self._key, "collate", piece.position)
+                    draws.seed(*self._key, "collate", self._shard, piece.position)
                     work.pieces[index] = piece._replace(data=self._collate(piece.data))
             yield work
 

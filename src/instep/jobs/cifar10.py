@@ -12,6 +12,8 @@ from instep.jobs.options import Options
 from instep.jobs.pictures import draw_predictions
 from instep.jobs.run import Run
 
+PLAIN_UP_TO = 8
+
 
 class LeNet(nn.Module):
     def __init__(self) -> None:
@@ -38,9 +40,10 @@ def normalise(pixels: torch.Tensor) -> torch.Tensor:
 def train(options: Options) -> None:
     run = Run(options, global_batch=8, epochs=2, lr=0.001, momentum=0.9)
     (pixels, labels), (test_pixels, test_labels) = read_cifar10(run.world, options.data)
-    model = run.place(make_model())
+    model = run.place(make_model(), PLAIN_UP_TO)
     loader = run.loader(TensorDataset(normalise(pixels), labels))
-    trainer = run.trainer(model, run.sgd(model.parameters()), classify.loss_fn, loader)
+    optimizer = run.sgd(model.parameters())
+    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True)
     test = instep.Loader(TensorDataset(normalise(test_pixels), test_labels), global_batch=500)
 
     for epoch in run.epochs():

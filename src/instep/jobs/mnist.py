@@ -39,7 +39,7 @@ def train(options: Options) -> None:
     )
     model = run.place(make_model())
     optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(model, optimizer, classify.loss_fn, run.loader(train_set))
+    trainer = run.trainer(model, optimizer, classify.loss_fn, run.loader(train_set), small=True)
     validation = instep.Loader(test_set, global_batch=500)
 
     for epoch in run.epochs():

@@ -27,6 +27,7 @@ class Options:
     compress: str | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
+    capture: bool | None = None
     device: str | None = None
     checkpoint_every: int | None = None
     progress: bool = True

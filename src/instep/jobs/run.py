@@ -84,8 +84,16 @@ class Run:
         assert self.options.lr is not None
         return torch.optim.SGD(parameters, self.options.lr, self.options.momentum or 0, fused=True)
 
-    def place(self, model: nn.Module) -> nn.Module:
-        """On the device, with convolutions in channels-last layout, which is faster on both."""
+    def place(self, model: nn.Module, plain_up_to: int = 0) -> nn.Module:
+        """On the device, with convolutions in channels-last layout, which is faster on both.
+
+        On a CPU, micro-batches of up to `plain_up_to` samples use torch's plain convolution: for
+        a few small images, calling oneDNN costs more than it saves.
+        """
+        at_once = self.micro_batch or self.global_batch / self.world.size
+        if self.world.device.type == "cpu" and at_once <= plain_up_to:
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            return model
         return model.to(self.world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def trainer(
@@ -96,9 +104,12 @@ class Run:
         loader: instep.Loader,
         *,
         state: dict[str, Any] | None = None,
+        small: bool = False,
         **config: Any,
     ) -> instep.Trainer:
+        """`small` is for a model whose step is mostly Python, and is worth capturing."""
         options = self.options
+        capture = small and self.world.device.type == "cpu" and not options.compile
         flags = {"lr": options.lr, "momentum": options.momentum, "batch_size": self._batch_size}
         self._trainer = instep.Trainer(
             self.world,
@@ -112,6 +123,7 @@ class Run:
             checkpoint_every=options.checkpoint_every,
             precision=options.precision,
             compile=options.compile,
+            capture=capture if options.capture is None else options.capture,
             progress=options.progress,
             config={"job": options.job, **flags, **config},
         )

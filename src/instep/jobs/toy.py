@@ -34,7 +34,7 @@ def train(options: Options) -> None:
     data = make_data()
     model = run.place(make_model())
     loader = run.loader(data, drop_last=True)
-    trainer = run.trainer(model, run.sgd(model.parameters()), loss_fn, loader)
+    trainer = run.trainer(model, run.sgd(model.parameters()), loss_fn, loader, small=True)
 
     def mean_loss(model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> dict:
         return {"loss": loss_fn(model, batch)}

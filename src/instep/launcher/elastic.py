@@ -71,8 +71,10 @@ class _Agent(SimpleElasticAgent):
         if outcome is None:
             return RunResult(WorkerState.HEALTHY)
         self.outcome, self._signals.crew = outcome, None
+        # The agent's own log wants an entry for each worker.
+        results = {worker.global_rank: None for worker in worker_group.workers}
         if outcome.status == 0:
-            return RunResult(WorkerState.SUCCEEDED)
+            return RunResult(WorkerState.SUCCEEDED, results)
         if self._signals.received:
             raise Interrupted
         if outcome.status in STOPPED or isinstance(outcome.error, WorkerLost):
@@ -81,10 +83,11 @@ class _Agent(SimpleElasticAgent):
             self._remaining_restarts = 0
         if outcome.error and self._remaining_restarts:
             notice(str(outcome.error))
-        return RunResult(WorkerState.FAILED)
+        return RunResult(WorkerState.FAILED, results)
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
         if (crew := self._signals.crew) is not None:
+            notice("a host has come or gone, so the workers save and start again.")
             crew.stop(signal.SIGTERM)
             if crew.wait(_SAVE_SECONDS) is None:
                 self._shutdown()

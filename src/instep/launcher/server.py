@@ -33,7 +33,8 @@ class Server:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        paths = json.dumps([path for path in sys.path if path not in ("", os.getcwd())])
+        # `python -m` puts the current folder first, which a script's own path would not have.
+        paths = json.dumps(sys.path[sys.path[0] in ("", os.getcwd()) :])
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), paths],

@@ -4,10 +4,12 @@ On each disk one worker, its keeper, holds the lock and writes. So hosts need no
 where they have one, only worker 0 touches it.
 """
 
+import json
 import os
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -153,6 +155,14 @@ class RunFolder:
         """Add a checkpoint on every disk. `contents` gives its manifest and parts."""
         self._serial += 1
         self.together("checkpoint", lambda: self._shelf.add(self._serial, *contents()))
+
+    def result_at(self, steps: int) -> dict[str, Any] | None:
+        """The summary, if it and `model.pt` were written at this step. Local."""
+        with suppress(OSError, ValueError, LookupError):
+            summary = json.loads((self.path / "summary.json").read_bytes())
+            if summary["steps"] == steps and (self.path / "model.pt").exists():
+                return dict(summary)
+        return None
 
     def write_json(self, name: str, value: Any) -> None:
         """Local."""

@@ -68,11 +68,12 @@ class Journal:
         self.open_row.update(values)
         self._unwritten = True
 
-    def record_evaluation(self, means: Mapping[str, float]) -> None:
+    def as_evaluation(self, means: Mapping[str, float]) -> Row:
+        """Under "eval/", or for a step's second evaluation "eval2/", and so on."""
         taken = {key.partition("/")[0] for key in self.open_row if "/" in key}
         names = (f"eval{number if number > 1 else ''}" for number in range(1, len(taken) + 2))
         prefix = next(name for name in names if name not in taken)
-        self.record({f"{prefix}/{name}": value for name, value in means.items()})
+        return {f"{prefix}/{name}": value for name, value in means.items()}
 
     def add_pass(self, sums: Sums) -> None:
         self._unsettled.append((self.open_row, sums))

@@ -13,6 +13,7 @@ from instep.comm.group import Group
 from instep.data.sources import Piece, Work
 from instep.step import flat, losses
 from instep.step.buffers import StepBuffers
+from instep.step.capture import Capture, Result
 from instep.step.collector import Collector
 from instep.step.flat import Flat, Layout
 from instep.step.precision import Precision
@@ -61,6 +62,7 @@ class Backward:
         *,
         compress: str | None,
         only_mine: bool,
+        captures: bool,
     ) -> None:
         self.parameters = parameters
         self._world, self._replica, self._model = world, replica, model
@@ -79,6 +81,8 @@ class Backward:
         self._notes = torch.zeros(layout.sections[-1], dtype=layout.dtype).numpy()
         self._collector = Collector(parameters, self.summation.buckets, self._notes[flat.USED])
         self._draws = rng.Draws(world.device)
+        self._capture = Capture(world, model) if captures else None
+        self._captured_scale = precision.scale
         #: The names that have a place in the buffer, in an order that the workers agreed on.
         self._listed = {"loss": 0}
 
@@ -107,19 +111,15 @@ class Backward:
 
     def _add(self, piece: Piece, into: Flat, finished: Callable[[int], None] | None) -> None:
         self._draws.seed(self._world.seed, *self._place, piece.number)
-        with self._precision.autocast():
-            values = losses.forward(self._loss_fn, self._model, piece)
-        loss, count = values["loss"]
-        if loss.requires_grad:
-            weight = count * (self._precision.scale / self._nominal)
-            self._collector.backward(
-                loss,
-                _as_scalar(weight, loss),
-                into,
-                void=count == 0,
-                only_mine=self._only_mine,
-                finished=finished,
-            )
+        if self._capture:
+            values = self._captured_pass(self._capture, piece, into)
+        else:
+            values, loss, weight = self._forward(piece)
+            if loss.requires_grad:
+                void = values["loss"][1] == 0
+                self._collector.backward(
+                    loss, weight, into, void=void, only_mine=self._only_mine, finished=finished
+                )
         for name, (mean, count) in values.items():
             if name in self._listed:
                 into.add_sum(self._listed[name], mean, count)
@@ -131,6 +131,28 @@ class Backward:
             if self._replica.size < self._world.size:
                 first = self._replica.index == 0 and piece is self._work.pieces[0]
             self._buffers.take(piece.samples / self._nominal, first, into.moves, into.changed)
+
+    def _forward(self, piece: Piece) -> tuple[losses.Values, torch.Tensor, torch.Tensor]:
+        """The values, the loss among them, and the weight of its gradient."""
+        with self._precision.autocast():
+            values = losses.forward(self._loss_fn, self._model, piece)
+        loss, count = values["loss"]
+        return values, loss, _as_scalar(count * (self._precision.scale / self._nominal), loss)
+
+    def _captured_pass(self, capture: Capture, piece: Piece, into: Flat) -> losses.Values:
+        def differentiate() -> Result:
+            values, loss, weight = self._forward(piece)
+            if not loss.requires_grad:
+                return values, [None] * len(self.parameters)
+            return values, torch.autograd.grad(loss, self.parameters, weight, allow_unused=True)
+
+        if self._captured_scale != self._precision.scale:
+            self._captured_scale = self._precision.scale
+            capture.forget()
+        kind = self._loss_fn, self._nominal, piece.samples
+        values, gradients = capture.run(kind, piece.data, differentiate)
+        self._collector.add(enumerate(gradients), into, void=values["loss"][1] == 0)
+        return values
 
     def _exchange(self) -> Outcome:
         whole = self._flat

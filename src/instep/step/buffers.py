@@ -114,4 +114,8 @@ class StepBuffers:
         return torch.cat([torch.cat(group).double() for group in groups if group])
 
     def _write(self, values: torch.Tensor) -> None:
-        torch._foreach_copy_(self._live, values.split(self._sizes))
+        # Statistics and counters apart, since one kernel writes one type.
+        split, parts = len(self._slots.statistics), values.split(self._sizes)
+        for group in (slice(split), slice(split, None)):
+            if self._live[group]:
+                torch._foreach_copy_(self._live[group], parts[group])

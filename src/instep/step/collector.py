@@ -1,6 +1,6 @@
 """Moves the gradients that autograd makes into the flat buffer, a bucket at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -66,18 +66,26 @@ class Collector:
                 self._collect(bucket, into, void)
 
     def _collect(self, bucket: Bucket, into: Flat, void: bool | torch.Tensor) -> None:
-        views, gradients = [], []
+        found = [(index, self._parameters[index].grad) for index in bucket.parameters]
         for index in bucket.parameters:
-            parameter = self._parameters[index]
-            gradient = parameter.grad
+            self._parameters[index].grad = None
+        self.add(found, into, void)
+
+    def add(
+        self,
+        found: Iterable[tuple[int, torch.Tensor | None]],
+        into: Flat,
+        void: bool | torch.Tensor,
+    ) -> None:
+        views, gradients = [], []
+        for index, gradient in found:
             if gradient is None:
                 continue
-            parameter.grad = None
             self._used[index] = 1
             if gradient.is_sparse:
                 gradient = gradient.to_dense()
             if isinstance(void, torch.Tensor):
-                gradient.masked_fill_(void, 0)
+                gradient = gradient.masked_fill(void, 0)
             views.append(into.views[index])
             gradients.append(gradient)
         if views and void is not True:

@@ -11,11 +11,11 @@ from instep.data.sources import Piece
 from instep.errors import UsageError
 
 LossFunction = Callable[[Any, Any], Any]
+#: For each name, a mean and its count.
+Values = dict[str, tuple[torch.Tensor, weighing.Count]]
 
 
-def forward(
-    loss_fn: LossFunction, model: nn.Module, piece: Piece
-) -> dict[str, tuple[torch.Tensor, weighing.Count]]:
+def forward(loss_fn: LossFunction, model: nn.Module, piece: Piece) -> Values:
     """The values of one micro-batch by name, with the one to train on under "loss"."""
     try:
         returned = loss_fn(model, piece.data)

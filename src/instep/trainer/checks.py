@@ -45,7 +45,7 @@ def check_model(world: World, model: Any) -> None:
             )
 
 
-def check_optimizers(model: nn.Module, given: Any) -> list[Optimizer]:
+def check_optimizers(world: World, model: nn.Module, given: Any) -> list[Optimizer]:
     optimizers = list(given) if isinstance(given, list | tuple) else [given]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UsageError("Trainer needs a torch.optim.Optimizer, or a list of them.")
@@ -59,6 +59,11 @@ def check_optimizers(model: nn.Module, given: Any) -> list[Optimizer]:
         raise UsageError(
             "The optimizer holds none of the model's parameters. Make it from this model's "
             "parameters, after the model has moved to its device."
+        )
+    if stray := {p.device for p in parameters_of(optimizers)} - {world.device}:
+        raise UsageError(
+            f"The optimizer holds a parameter on {stray.pop()}, and this worker is on "
+            f"{world.device}. Make every parameter on world.device."
         )
     return optimizers
 
@@ -124,6 +129,11 @@ def remarks(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[s
                 f"with {' and '.join(kinds)} and no micro_batch, the result depends on the number "
                 "of workers. Give the Loader a micro_batch to avoid that."
             )
+    if loader.sharded and isinstance(sync, DiLoCo) and world.size > 1:
+        found.append(
+            "a sharded stream may end at any step, so the replicas compare their batch sizes at "
+            "each one, which costs a round trip."
+        )
     if loader.global_batch and not loader.sharded:
         pieces = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
         if pieces < world.size:

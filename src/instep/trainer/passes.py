@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from instep.comm.group import Group
 from instep.data.sources import Work
 from instep.errors import NonFiniteError, UsageError
+from instep.step import updates
 from instep.step.backward import Backward, Outcome, Place
 from instep.step.losses import LossFunction
 from instep.step.precision import Precision
@@ -31,11 +32,13 @@ class Passes:
         *,
         compress: str | None,
         compiles: bool,
+        captures: bool,
         skips_nonfinite: bool,
     ) -> None:
         self._world, self._replica, self._model = world, replica, model
         self._optimizers, self._precision, self._compress = optimizers, precision, compress
-        self._compiles, self._skips_nonfinite = compiles, skips_nonfinite
+        self._compiles, self._captures = compiles, captures
+        self._skips_nonfinite = skips_nonfinite
         self._model_parameters = list(model.parameters())
         self.everything: Choice = tuple(range(len(optimizers)))
         self._last_choice = self.everything
@@ -97,7 +100,7 @@ class Passes:
             raise UsageError("Call trainer.backward(batch) before each trainer.update().")
         for index in choice:
             if self._fresh.pop(index):
-                self._optimizers[index].step()
+                updates.apply(self._optimizers[index])
         return choice
 
     def _backward_for(self, choice: Choice) -> Backward:
@@ -121,6 +124,7 @@ class Passes:
                 self._precision,
                 compress=self._compress,
                 only_mine=not whole,
+                captures=self._captures,
             )
             if state := self.state_dict().get(choice):
                 backward.load_state_dict(state)

@@ -3,9 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import torch
 
 import instep
 from instep import weights
@@ -34,7 +36,9 @@ class Recorder:
         run_dir: str | os.PathLike[str] | None,
         facts: dict[str, Any],
         trackers: Sequence[Tracker],
+        shows_progress: bool,
     ) -> None:
+        self._shows_progress = shows_progress and state.world.is_main
         self._state, self._world = state, state.world
         self._facts = json.loads(json.dumps(facts))
         self.folder = None if run_dir is None else RunFolder(self._world, run_dir)
@@ -45,6 +49,9 @@ class Recorder:
         self.metrics: dict[str, float] = {}
         #: What `summary.json` holds, once the run has ended.
         self.summary: dict[str, Any] | None = None
+        self.looping = False
+        #: What a script logs ahead of its loop is in the log already, from the first attempt.
+        self._repeating = False
         self._progress: Progress | None = None
         self._began = self._next_tick = self._next_speed = time.monotonic()
         self._may_advise = self._world.is_main and self._world.size > 1
@@ -63,8 +70,16 @@ class Recorder:
             progress = self._state.restore(checkpoint)
             position, self.metrics = Position(**progress["position"]), progress["metrics"]
             self.journal.resume(progress["row"])
+            self._repeating = True
             self.meter.resume(progress["totals"])
             self._world.note(f"resuming at step {position.steps} from {checkpoint.path}")
+            resized = checkpoint.manifest["workers"] != self._world.size
+            if resized and self._facts["sharded"] and position.batch:
+                position.batch = 0
+                self._world.note(
+                    "a sharded stream splits otherwise on this many workers, so the epoch starts "
+                    "again, and some of its samples are seen twice."
+                )
             before, now = checkpoint.manifest["arithmetic"], self._world.arithmetic()
             if self._world.exact and before != now:
                 self._world.note(
@@ -74,20 +89,28 @@ class Recorder:
         self.folder.begin(self.journal.open_row["step"] if position else None, description)
         return position
 
-    def open(self) -> None:
-        """Local."""
-        self.summary = None
+    @contextmanager
+    def loop(self, position: Position) -> Iterator[None]:
+        """The folder is locked while the user's loop runs. Local."""
         if self.folder:
             self.folder.hold()
+        self.summary, self.looping, self._repeating = None, True, False
+        try:
+            yield
+        finally:
+            self.looping = False
+            self.close(position)
+            if self.folder:
+                self.folder.release()
 
-    def start(self, position: Position, epochs: int, total_steps: int | None, shows: bool) -> None:
+    def start(self, position: Position, epochs: int, total_steps: int | None) -> None:
         """Local."""
         if self.folder:
             hosts = len(self._world.hosts)
             self.folder.add_event(
                 "start", step=position.steps, workers=self._world.size, hosts=hosts
             )
-        if shows and self._world.is_main:
+        if self._shows_progress:
             self._progress = Progress(total_steps, epochs, position.steps)
         self.meter.start()
 
@@ -136,11 +159,19 @@ class Recorder:
             gathered = self._world.group.gather(call, mine if replicas.group.index == 0 else None)
             self.journal.settle([theirs for theirs in gathered if theirs])
 
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Local."""
+        if self._repeating:
+            return
+        self.journal.record(values)
+        if not self.looping or self.summary is not None:  # No tick will come.
+            self.journal.write(sync=True)
+
     def evaluated(self, means: Mapping[str, float]) -> None:
         """Local."""
-        self.journal.record_evaluation(means)
-        self.write_if_idle()
-        self.set_metrics(dict(means))
+        self.log(self.journal.as_evaluation(means))
+        if not self._repeating:
+            self.set_metrics(dict(means))
 
     def set_metrics(self, metrics: dict[str, Any]) -> None:
         """Local."""
@@ -149,11 +180,6 @@ class Recorder:
             self.summary["metrics"] = metrics
             if self.folder:
                 self.folder.write_json("summary.json", self.summary)
-
-    def write_if_idle(self) -> None:
-        """After the loop no tick will come. Local."""
-        if self.summary is not None:
-            self.journal.write(sync=True)
 
     def save(self, position: Position) -> None:
         if self.folder is None:
@@ -185,6 +211,8 @@ class Recorder:
     def conclude(self, position: Position) -> None:
         """Write `model.pt` and `summary.json`, unless they are those of this very model."""
         self.settle_losses("finish")
+        if self._state.round_dropped:
+            self._adopt_result(position.steps)
         model, (samples, seconds) = self._state.model, self.meter.totals()
         workers = self._world.group.gather("finish", self.meter.report())
         self.summary = {
@@ -205,11 +233,9 @@ class Recorder:
             return
 
         def write() -> dict[str, Any]:
-            with suppress(OSError, ValueError, LookupError):
-                before = json.loads((folder.path / "summary.json").read_bytes())
-                same = all(before[key] == summary[key] for key in ("steps", "fingerprint"))
-                if same and (folder.path / "model.pt").exists():
-                    return dict(before)
+            before = folder.result_at(position.steps)
+            if before and before.get("fingerprint") == summary["fingerprint"]:
+                return before
             self.journal.write(sync=True)
             plain = weights.plain_state_dict(model)
             files.replace(folder.path / "model.pt", files.tensor_bytes(plain))
@@ -218,3 +244,12 @@ class Recorder:
             return summary
 
         self.summary = folder.together("finish", write)[0]
+
+    def _adopt_result(self, steps: int) -> None:
+        """A run that had ended took an outer step which its last checkpoint does not hold."""
+        assert self.folder is not None
+        result = None
+        if self._world.is_main and self.folder.result_at(steps):
+            result = torch.load(self.folder.path / "model.pt", weights_only=True)
+        if result := self._world.group.broadcast("finish", result):
+            weights.load_plain_state_dict(self._state.model, result)

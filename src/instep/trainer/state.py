@@ -47,6 +47,12 @@ class State:
     precision: Precision
     passes: Passes
     replicas: OneReplica
+    #: A resume at another size has put the replicas' average in place of their round.
+    round_dropped: bool = False
+
+    def __post_init__(self) -> None:
+        self._parameters = [*self.model.parameters(), *self.loose]
+        self._trained_at_first = [parameter.requires_grad for parameter in self._parameters]
 
     def check_users(self) -> None:
         for name, value in self.users.items():
@@ -79,6 +85,7 @@ class State:
                 return Capture({}, [])
             shared = self._weights(copy=self.replicas.number > 1) | self._optimizer_state()
         shared["round"], shared["progress"] = self.replicas.shared_state(), progress
+        shared["thawing"] = self._thawing()
         shared["state"] = {name: _users_state(value) for name, value in self.users.items()}
         return Capture(shared, workers)
 
@@ -91,15 +98,17 @@ class State:
         if same_layout and self.replicas.number > 1:
             replica = workers[self.replicas.group.members[0]].get("replica", shared)
         elif not same_layout and max(checkpoint.manifest["replicas"], self.replicas.number) > 1:
+            self.round_dropped = True
             self.world.note(
                 f"the run had {checkpoint.manifest['replicas']} replicas and now has "
                 f"{self.replicas.number}, so it starts a round from their average."
             )
         try:
             self._load_weights(replica)
+            self._load_thawing(shared["thawing"])
             for optimizer, saved in zip(self.optimizers, replica["optimizers"], strict=True):
                 optimizer.load_state_dict(saved)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this model and optimizer: {error}"
             ) from None
@@ -111,8 +120,7 @@ class State:
             if hasattr(value, "load_state_dict"):
                 value.load_state_dict(shared["state"][name])
             else:
-                value.clear()
-                value.update(shared["state"][name])
+                _refill(value, shared["state"][name])
         rng.restore(own["generators"], self.world.device)
         return shared["progress"]
 
@@ -125,6 +133,28 @@ class State:
     def _optimizer_state(self) -> dict[str, Any]:
         states = [optimizer.state_dict() for optimizer in self.optimizers]
         return {"optimizers": states, "precision": self.precision.state_dict()}
+
+    def _thawing(self) -> dict[str, Any]:
+        """What the loop has frozen, thawed or handed to an optimizer, by the parameters' order."""
+        numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
+        pairs = zip(self._parameters, self._trained_at_first, strict=True)
+        groups = [optimizer.param_groups for optimizer in self.optimizers]
+        if any(p not in numbers for each in groups for group in each for p in group["params"]):
+            raise UsageError(
+                "An optimizer got a parameter that did not exist when the Trainer was made, so no "
+                "resume could restore it. Make it at the start, with requires_grad=False."
+            )
+        return {
+            "changed": {numbers[p]: p.requires_grad for p, was in pairs if p.requires_grad != was},
+            "groups": [[[numbers[p] for p in g["params"]] for g in each] for each in groups],
+        }
+
+    def _load_thawing(self, saved: dict[str, Any]) -> None:
+        for number, trained in saved["changed"].items():
+            self._parameters[number].requires_grad_(trained)
+        for optimizer, groups in zip(self.optimizers, saved["groups"], strict=True):
+            for numbers in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [self._parameters[n] for n in numbers]})
 
     def _load_weights(self, saved: dict[str, Any]) -> None:
         weights.load_plain_state_dict(self.model, saved["model"])
@@ -152,6 +182,24 @@ class Capture:
 
 def _users_state(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
+
+
+def _refill(live: Any, saved: Any) -> Any:
+    """`saved`, in the containers and tensors of `live`, to which the user may hold references."""
+    if isinstance(live, dict) and isinstance(saved, dict):
+        items = {key: _refill(live.get(key), item) for key, item in saved.items()}
+        live.clear()
+        for key, item in items.items():
+            live[key] = item
+    elif isinstance(live, list) and isinstance(saved, list):
+        live[:] = [*map(_refill, live, saved), *saved[len(live) :]]
+    elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+            return saved.to(live.device)
+        live.detach().copy_(saved)
+    else:
+        return saved
+    return live
 
 
 def _plain(value: Any) -> Any:

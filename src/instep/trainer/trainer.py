@@ -1,10 +1,8 @@
 """`Trainer`: the user owns the loop, and this owns the step and the position in the data."""
 
 import os
-import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -16,8 +14,7 @@ from torch.optim import Optimizer
 from instep import evaluation, weights
 from instep.data.feed import Feed
 from instep.data.loader import Loader, require_loader
-from instep.data.sources import Work
-from instep.errors import CheckpointError, DataError, InstepError, UsageError, whole_number
+from instep.errors import InstepError, UsageError, whole_number
 from instep.run import files
 from instep.run.journal import Tracker
 from instep.step.backward import Place
@@ -26,36 +23,14 @@ from instep.step.precision import Precision
 from instep.sync.replicas import OneReplica, Rounds
 from instep.sync.strategies import AllReduce, DiLoCo
 from instep.trainer import checks
+from instep.trainer.loop import Batch, Epoch, Loop
 from instep.trainer.passes import Passes
 from instep.trainer.recorder import Recorder
-from instep.trainer.state import Position, State
-from instep.trainer.wishes import SAVE, Wishes, exit_status
+from instep.trainer.state import State
+from instep.trainer.wishes import Wishes
 from instep.world import World
 
 Optimizers = Optimizer | Sequence[Optimizer]
-
-
-@dataclass
-class Batch:
-    """A global batch, to hand to `Trainer.step`. Its samples are spread over the workers."""
-
-    _work: Work = field(repr=False)
-    _passes: int = field(default=0, repr=False)
-    _updated: set[int] = field(default_factory=set, repr=False)
-
-    def __iter__(self) -> Iterator[Any]:
-        raise UsageError("A batch is opaque: pass it to trainer.step, and unpack it in loss_fn.")
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """The batches that are left of one epoch."""
-
-    index: int
-    _batches: Iterator[Batch] = field(repr=False)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._batches
 
 
 class Trainer:
@@ -76,6 +51,8 @@ class Trainer:
         precision: "fp32", "bf16" or "fp16".
         compile: Run `loss_fn` through `torch.compile`.
         on_nonfinite: "raise" or "skip", for a step whose loss or gradient is NaN or infinite.
+        capture: Record the operators of a small model's pass, and replay them; on a GPU as a CUDA
+            graph. `loss_fn` then runs only for the first passes, so its Python values freeze.
         config: The user's own settings, as JSON values. They are recorded in `run.json`, and a
             resume with other ones is refused.
         trackers: Functions that worker 0 calls with each row of `metrics.jsonl`.
@@ -97,23 +74,27 @@ class Trainer:
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
         compile: bool = False,
         on_nonfinite: Literal["raise", "skip"] = "raise",
+        capture: bool = False,
         config: Mapping[str, Any] | None = None,
         trackers: Sequence[Tracker] = (),
         progress: bool = True,
     ) -> None:
         checks.check_model(world, model)
         checks.check_options(world, require_loader(loader), loss_fn, sync, precision, on_nonfinite)
-        optimizers = checks.check_optimizers(model, optimizer)
+        if compile and capture:
+            raise UsageError("compile and capture each replace the pass by their own. Choose one.")
+        optimizers = checks.check_optimizers(world, model, optimizer)
         settings = checks.settings(world, loader, optimizers, sync, precision, state or {})
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
-        saving = {
+        free_to_change = {
+            "capture": capture,
             "whether there is a run_dir": run_dir is not None,
             "checkpoint_every": checkpoint_every,
         }
-        world.group.require_same("Trainer", facts | saving)
+        world.group.require_same("Trainer", facts | free_to_change)
 
         self.world, self.model, self.loader = world, model, loader
-        self._loss_fn, self._shows_progress = loss_fn, progress
+        self._loss_fn = loss_fn
         self._precision = Precision(precision, world.device)
         own = dict.fromkeys(model.parameters())
         loose = [p for p in dict.fromkeys(checks.parameters_of(optimizers)) if p not in own]
@@ -128,11 +109,11 @@ class Trainer:
             self._precision,
             compress=sync.compress if isinstance(sync, AllReduce) else None,
             compiles=compile,
+            captures=capture,
             skips_nonfinite=on_nonfinite == "skip",
         )
         self._wishes = Wishes(world, checkpoint_every, self._replicas.number)
-        self._feed = Feed(world, loader, training=True, least=1 + checks.has_batch_norm(model))
-        self._batch: Batch | None = None
+        feed = Feed(world, loader, training=True, least=1 + checks.has_batch_norm(model))
 
         whole = State(
             world,
@@ -145,13 +126,12 @@ class Trainer:
             self._replicas,
         )
         whole.check_users()
-        self._recorder = Recorder(whole, run_dir, facts, trackers)
+        self._recorder = Recorder(whole, run_dir, facts, trackers, progress)
         resumed = self._recorder.resume({"settings": settings, "config": dict(config or {})})
         if resumed is None:
             whole.start_alike()
-        self._position = resumed or Position(samplers=self._sampler_states())
-        self._saved_place = self._place() if resumed else None
-        self._wishes.saved(self.steps, 0)
+        self._loop = Loop(world, feed, self._replicas, self._wishes, self._recorder, resumed)
+        self._position = self._loop.position
         for remark in checks.remarks(world, model, loader, sync):
             world.note(remark)
 
@@ -172,7 +152,8 @@ class Trainer:
         `summary.json` are written. Larger limits extend the run later. `break` is only a pause.
         """
         n = whole_number("The number of epochs", n, least=0)
-        return self._epochs(n, None if steps is None else whole_number("steps", steps, least=0))
+        limit = None if steps is None else whole_number("steps", steps, least=0)
+        return self._loop.epochs(n, limit)
 
     def step(
         self,
@@ -197,7 +178,7 @@ class Trainer:
 
         With `optimizer`, only that one's parameters get a gradient.
         """
-        if batch is not self._batch or batch is None:
+        if batch is not self._loop.batch or batch is None:
             raise UsageError("The trainer takes the batch that its epoch has just given, no other.")
         position, recorder = self._position, self._recorder
         step = position.steps + (not batch._updated)
@@ -234,7 +215,7 @@ class Trainer:
         self, *, loss_fn: LossFunction | None = None, optimizer: Optimizers | None = None
     ) -> None:
         """Apply the gradient: with `optimizer`, or else with those of the last backward pass."""
-        batch = self._batch
+        batch = self._loop.batch
         if batch is None:
             raise UsageError(
                 "Call trainer.update() within the loop, after trainer.backward(batch)."
@@ -245,7 +226,7 @@ class Trainer:
             self._recorder.meter.samples += batch._work.samples
         batch._updated.update(choice)
         if len(batch._updated) == len(self._passes.everything):
-            self._end_round_if_due(self.steps)
+            self._loop.end_round_if_due(self.steps)
 
     def evaluate(
         self, fn: evaluation.BatchFunction, loader: Loader, model: nn.Module | None = None
@@ -265,18 +246,17 @@ class Trainer:
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""
-        self._recorder.journal.record(checks.loggable(values))
-        self._recorder.write_if_idle()
+        self._recorder.log(checks.loggable(values))
 
     def set_metrics(self, **values: Any) -> None:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
         self._recorder.set_metrics(self._recorder.metrics | checks.loggable(values))
 
     def save(self) -> None:
-        """Ask for a checkpoint at the next step boundary, which is when a loop next advances."""
+        """Ask for a checkpoint when the loop next advances or is left. Outside it, save now."""
         if self._recorder.folder is None:
             raise UsageError("There is nowhere to save a checkpoint. Give Trainer a run_dir.")
-        self._wishes.agreed |= SAVE
+        self._loop.ask_to_save()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Have worker 0 write the replicas' average as a plain state dict, atomically."""
@@ -292,126 +272,11 @@ class Trainer:
 
     def finish(self) -> None:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""
-        if not self._position.finished:
-            self._position.finished = True
-            self._conclude(saves=True)
-
-    def _epochs(self, n: int, limit: int | None) -> Iterator[Epoch]:
-        position = self._position
-        total = limit
-        with suppress(TypeError):
-            total = min(n * len(self.loader), n * len(self.loader) if limit is None else limit)
-        self._recorder.open()
-        if position.epoch < n and not self._must_end(limit):
-            self._recorder.start(position, n, total, self._shows_progress)
-        try:
-            with self._wishes.catching_signals():
-                while position.epoch < n and not self._must_end(limit):
-                    with closing(self._batches(limit)) as batches:
-                        yield Epoch(position.epoch, batches)
-                    if self._must_end(limit):
-                        break
-                    self._end_round_if_due(None)
-                    position.epoch, position.batch, position.order = position.epoch + 1, 0, None
-                    position.samplers = self._sampler_states()
-                    if position.epoch < n:
-                        self._pass_boundary()
-                if self.summary is None:
-                    self._conclude(saves=self._place() != self._saved_place)
-        finally:
-            self._batch = None
-            self._recorder.close(position)
-            if self._recorder.folder:
-                self._recorder.folder.release()
-
-    def _batches(self, limit: int | None) -> Generator[Batch, None, None]:
-        position, meter = self._position, self._recorder.meter
-        began = time.perf_counter()
-        for generator, state in zip(self.loader.generators(), position.samplers, strict=False):
-            generator.set_state(state)
-        order = self._feed.order(position.epoch)
-        if order is not None and order.digest is not None:
-            self._check_order(order.digest)
-        with closing(self._feed.batches(position.epoch, order, position.batch)) as works:
-            for work in works:
-                meter.loading += time.perf_counter() - began
-                position.batch, self._batch = work.number + 1, Batch(work)
-                yield self._batch
-                self._batch = None
-                if position.finished:
-                    return
-                self._end_round_if_due(self.steps)
-                if self._must_end(limit):
-                    # Saved before the epoch's closing code runs, since the epoch may go on later.
-                    self._wishes.agreed |= SAVE
-                self._pass_boundary()
-                if self._must_end(limit):
-                    return
-                began = time.perf_counter()
-        if position.batch == 0:
-            raise DataError(
-                f"Epoch {position.epoch} has no batch. A stream or sampler must start afresh each "
-                "time it is iterated, and with drop_last give at least one whole batch."
-            )
-        self._end_round_if_due(None)
-
-    def _check_order(self, digest: str) -> None:
-        if self._position.order not in (None, digest):
-            raise CheckpointError(
-                f"The sampler's order for epoch {self._position.epoch} is not the one that the "
-                "epoch began with. Have it draw from the global generators, or from set_epoch."
-            )
-        self._position.order = digest
-        if self._replicas.number == 1 or self.steps == 0:
-            self.world.group.require_same("a new epoch", {"the sampler's order": digest[:8]})
-
-    def _must_end(self, limit: int | None) -> bool:
-        return self._position.finished or (limit is not None and self.steps >= limit)
-
-    def _place(self) -> tuple[int, int, int]:
-        return self.steps, self._position.epoch, self._position.batch
-
-    def _sampler_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self.loader.generators()]
-
-    def _end_round_if_due(self, steps: int | None) -> None:
-        if self._replicas.is_due(steps):
-            call = f"averaging (epoch {self._position.epoch}, step {self.steps})"
-            self._recorder.settle_losses(call)
-            self._replicas.agree(call)
-
-    def _pass_boundary(self) -> None:
-        """Save here and not in `step`, or the user's scheduler would be one step behind."""
-        self._recorder.tick(self._position)
-        wishes = self._wishes.due(self.steps)
-        if not wishes:
-            return
-        began = time.monotonic()
-        self._save()
-        self._wishes.saved(self.steps, time.monotonic() - began)
-        if status := exit_status(wishes):
-            self._recorder.close(self._position)
-            kept = "Run the same command to go on."
-            if self._recorder.folder is None:
-                kept = "Nothing was saved, as there is no run_dir."
-            self.world.note(f"stopped by a signal at step {self.steps}. {kept}")
-            raise SystemExit(status)
-
-    def _save(self) -> None:
-        self._recorder.save(self._position)
-        self._saved_place = self._place()
-
-    def _conclude(self, saves: bool) -> None:
-        self._recorder.close(self._position)
-        # Saved before the replicas agree, so that a run that is extended goes on with its round.
-        if saves:
-            self._save()
-        self._replicas.agree("finish")
-        self._recorder.conclude(self._position)
+        self._loop.finish()
 
     @contextmanager
     def _judging(self, call: str, model: nn.Module | None) -> Iterator[nn.Module]:
-        with self._recorder.meter.aside("evaluating"):
+        with self._recorder.meter.aside("evaluating"), self._wishes.withdrawn_on_error():
             self._recorder.settle_losses(call)
             with self._replicas.averaged(call), self._precision.autocast():
                 yield self.model if model is None else model

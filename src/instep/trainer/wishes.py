@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import reduce
+from operator import or_
 
 from instep.errors import UsageError, whole_number
 from instep.world import World
@@ -34,6 +36,7 @@ class Wishes:
                 raise UsageError(f"checkpoint_every must be a positive time, not {every}.")
         elif every is not None:
             self._steps = whole_number("checkpoint_every (unless it is a timedelta)", every)
+        self._group = world.group
         self._has_clock = world.is_main and self._steps is None
         self._watchdog = world.job.watchdog if replicas > 1 else None
         self._saved_at = time.monotonic()
@@ -41,9 +44,12 @@ class Wishes:
         self._mine = self._asked = 0
         #: What all workers will do at the next step boundary.
         self.agreed = 0
+        #: The user has called `save`, so the checkpoint is wanted even if the loop is left.
+        self.insisted = False
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
+        self._mine = self._asked = self.agreed = 0
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -52,8 +58,8 @@ class Wishes:
         try:
             yield
         finally:
-            # While stopping, a signal that arrives late must not look like a failure.
-            for number in numbers[:1] if exit_status(self.agreed) else numbers:
+            # A scheduler may signal twice, and the late one must not look like a failure.
+            for number in numbers[:1] if self.agreed & TERMINATE else numbers:
                 signal.signal(number, previous[number] or signal.SIG_DFL)
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -81,9 +87,22 @@ class Wishes:
             self.agreed |= SAVE
         return self.agreed
 
+    @contextmanager
+    def withdrawn_on_error(self) -> Iterator[None]:
+        """A worker that fails leaves the loop alone, and must not wait there to save."""
+        try:
+            yield
+        except BaseException:
+            self.insisted = False
+            raise
+
+    def settle(self) -> int:
+        """The signals that came after the last step. Every worker must call it."""
+        self.agreed |= reduce(or_, self._group.gather("finish", self._mine))
+        return self.agreed
+
     def saved(self, steps: int, seconds: float) -> None:
         self._saved_at, self._saved_steps = time.monotonic(), steps
         self._asked &= ~SAVE
-        self.agreed &= ~SAVE
         if self._adapts:
             self._seconds = max(_DEFAULT_SECONDS, _PATIENCE * seconds)
