@@ -19,6 +19,7 @@ from instep.jobs.options import Options
 from instep.jobs.run import Run
 
 LR = 0.001
+INSTEP = [sys.executable, "-m", "instep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 Training = tuple[nn.Module, Iterator[None]]

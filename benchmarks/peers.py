@@ -79,10 +79,10 @@ def race(job: str, names: list[str], rounds: int) -> Times:
                 worker.send(name)
             return [worker.recv() for worker in pairs[ours]]
 
-        for turn in range(rounds + 1):
+        for turn in range(-2, rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 taken = max(ask(name in OURS, name))
-                if turn:  # The first round warms up.
+                if turn >= 0:  # Two rounds warm up: DDP arranges its buckets in its second step.
                     times[name].append(taken)
         for ours in pairs:
             first, second = ask(ours, None)
@@ -153,7 +153,11 @@ def main() -> None:
     if args.worker:
         contend(WORKLOADS[args.jobs[0]], args.worker)
         return
-    results = {job: race(job, args.only, args.rounds) for job in args.jobs}
+    results = {}
+    for job in args.jobs:
+        results[job] = race(
+            job, args.only, args.rounds // 2 + 1 if job == "inception" else args.rounds
+        )
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "peers.md").write_text(tables(results))
     plot(results, args.out / "peers.png")

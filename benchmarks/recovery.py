@@ -10,7 +10,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,10 +19,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 import instep
-from benchmarks.contenders import TORCHRUN
+from benchmarks.contenders import INSTEP, TORCHRUN
 from benchmarks.workloads import WORKLOADS, PerSample
 
-INSTEP = [sys.executable, "-m", "instep"]
 TICKING = """
 import os, torch, instep
 from benchmarks.workloads import WORKLOADS, PerSample

@@ -56,6 +56,6 @@ WORKLOADS = {
         Workload("toy", (10,), 4096, 64, 256, 0.0, toy.loss_fn),
         Workload("cifar10", (3, 32, 32), 8192, 4, 128, 0.9, classify.loss_fn),
         Workload("mnist", (1, 28, 28), 8192, 16, 64, 0.9, classify.loss_fn),
-        Workload("inception", (3, 299, 299), 64, 4, 2, 0.9, inception.loss_fn),
+        Workload("inception", (3, 299, 299), 64, 4, 1, 0.9, inception.loss_fn),
     ]
 }

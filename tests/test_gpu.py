@@ -124,6 +124,23 @@ def test_a_step_waits_for_the_device_once():
     assert on_all(1, work) == [[1, 1, 1]]
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cuda_graphs_give_the_plain_loops_weights(workers):
+    def work(world):
+        return trained(world, points(63), cross_entropy, capture=True)
+
+    assert_close(on_all(workers, work, device="cuda:0"), expected(points(63), cross_entropy))
+
+
+def test_cuda_graphs_keep_dropout_and_batch_norm_as_they_are():
+    def work(world, folder, capture):
+        exact_model.train(world, folder, capture=capture)
+
+    on_all(1, work, "plain", False, exact=True, device="cuda:0")
+    on_all(2, work, "captured", True, exact=True, device="cuda:0")
+    assert outcome("captured") == outcome("plain")
+
+
 def test_a_job_learns():
     instep.launch(toy.train, Options("toy", out=Path("run"), device="cuda"), workers=1)
     assert summary("run")["metrics"]["loss"] < 4
