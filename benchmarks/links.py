@@ -58,7 +58,7 @@ def steps_of(model: nn.Module, data: TensorDataset, epochs: int, sync, lr=0.01) 
 
 def train_mnist(args: argparse.Namespace) -> None:
     world = instep.init(device="cpu")
-    train, test = (TensorDataset(mnist.normalise(x), y) for x, y in read_mnist(world, args.data))
+    train, test = (TensorDataset(mnist.CLASSIFIER.normalise(x), y) for x, y in read_mnist(world, args.data))
     test_loader, curves = instep.Loader(test, 500), {}
     for name, sync in SYNCS.items():
         torch.manual_seed(0)

@@ -113,3 +113,9 @@ def test_the_first_host_of_a_node_list(nodelist, host):
 @given(st.sampled_from(["node-1", "10.0.0.1", "::1"]), st.integers(1, 65535))
 def test_an_address_reads_back(host, port):
     assert Address.parse(str(Address(host, port))) == (host, port)
+
+
+def test_the_shell_that_salloc_opens_is_no_task_of_srun():
+    env = variables("srun", ([1], 0, 0))[0] | {"SLURM_STEP_ID": "4294967290", "SLURM_NTASKS": "2"}
+    with pytest.raises(UsageError, match="without srun"):
+        refuse_unused_allocation(env)

@@ -11,6 +11,8 @@ Launcher = Literal["none", "instep", "torchrun", "env", "openmpi", "mpich", "sru
 
 # Below Linux's range of ephemeral ports, so that no outgoing connection can be holding one.
 _SLURM_PORTS = range(20_000, 30_000)
+# Step numbers from here on are Slurm's own, such as that of the shell which salloc opens.
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
 
 class Address(NamedTuple):
@@ -70,7 +72,7 @@ def detect(env: Mapping[str, str]) -> Topology:
             _optional_number(env, "MPI_LOCALNRANKS"),
             master=_given_master(env),
         )
-    elif "SLURM_STEP_NUM_TASKS" in env:
+    elif "SLURM_STEP_NUM_TASKS" in env and _number(env, "SLURM_STEP_ID") < _SLURM_SPECIAL_STEPS:
         found = _from_srun(env)
     else:
         return Topology()

@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, start
+from instep.cli.results import predict, report
 from instep.cli.train import train
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.worker import Script
@@ -61,7 +62,8 @@ def _examine(device: str | None, timeout: int) -> None:
     import_module("instep.doctor").examine(device, timeout)
 
 
-instep.add_command(train)
+for command in (train, predict, report):
+    instep.add_command(command)
 
 
 def main() -> None:

@@ -74,6 +74,7 @@ _training_options = with_options(
         help="Replay recorded passes; on a GPU as CUDA graphs.  [default: small jobs on the CPU]",
     ),
     _option("--progress/--no-progress", default=True, help="Show progress."),
+    _option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in the run's folder."),
     _option("--device", type=["cpu", "cuda"], help="[default: cuda where there is a GPU]"),
     _option("--checkpoint-every", type=POSITIVE, metavar="STEPS", help="[default: about a minute]"),
     _option(
@@ -113,11 +114,33 @@ def _run_job(options: Options) -> None:
     import_module(f"instep.jobs.{options.job}").train(options)
 
 
+_skip_unreadable = _option("--skip-unreadable", is_flag=True, help="Leave out unreadable images.")
+
 _add_job("toy", "A small regression on generated data.")
 _add_job("mnist", "A small ConvNet on MNIST or Fashion-MNIST, by local SGD.")
 _add_job("cifar10", "LeNet on CIFAR-10.")
 _add_job(
     "inception",
-    "Inception v3 on noise, to measure speed and memory.",
+    "Inception v3 on noise, to measure speed and memory, or on a folder of images.",
     _option("--samples", type=POSITIVE, metavar="N", help="Noise images.  [default: 10000]"),
+    _skip_unreadable,
+)
+_add_job(
+    "images",
+    "A classifier from the folder of images in --data, with a sub-folder a class.",
+    _option(
+        "--model",
+        default="resnet18",
+        show_default=True,
+        metavar="NAME",
+        help="One of torchvision's classifiers, or timm/NAME.",
+    ),
+    _option("--pretrained", is_flag=True, help="Start from the model's published weights."),
+    _option(
+        "--image-size",
+        type=click.IntRange(8, 4096),
+        metavar="PIXELS",
+        help="The side of the model's input.  [default: the model's own, mostly 224]",
+    ),
+    _skip_unreadable,
 )

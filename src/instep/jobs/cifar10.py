@@ -7,19 +7,22 @@ from torch.utils.data import TensorDataset
 
 import instep
 from instep.jobs import classify
+from instep.jobs.classifier import Classifier
 from instep.jobs.datasets import CIFAR10_CLASSES, read_cifar10
 from instep.jobs.options import Options
 from instep.jobs.pictures import draw_predictions
 from instep.jobs.run import Run
 
 PLAIN_UP_TO = 8
+CLASSIFIER = Classifier("cifar10", CIFAR10_CLASSES, 32, mean=[0.5] * 3, std=[0.5] * 3)
 
 
 class LeNet(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, classes: int = 10) -> None:
         super().__init__()
         self.conv1, self.conv2 = nn.Conv2d(3, 6, 5), nn.Conv2d(6, 16, 5)
-        self.fc1, self.fc2, self.fc3 = nn.Linear(400, 120), nn.Linear(120, 84), nn.Linear(84, 10)
+        self.fc1, self.fc2 = nn.Linear(400, 120), nn.Linear(120, 84)
+        self.fc3 = nn.Linear(84, classes)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = F.max_pool2d(F.relu(self.conv1(x)), 2)
@@ -28,36 +31,24 @@ class LeNet(nn.Module):
         return self.fc3(F.relu(self.fc2(x)))
 
 
-def make_model() -> nn.Module:
-    return LeNet()
-
-
-def normalise(pixels: torch.Tensor) -> torch.Tensor:
-    """To [-1, 1]."""
-    return pixels.float().div_(127.5).sub_(1)
+def make_model(classes: int = 10) -> nn.Module:
+    return LeNet(classes)
 
 
 def train(options: Options) -> None:
     run = Run(options, global_batch=8, epochs=2, lr=0.001, momentum=0.9)
     (pixels, labels), (test_pixels, test_labels) = read_cifar10(run.world, options.data)
     model = run.place(make_model(), PLAIN_UP_TO)
-    loader = run.loader(TensorDataset(normalise(pixels), labels))
+    loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True)
-    test = instep.Loader(TensorDataset(normalise(test_pixels), test_labels), global_batch=500)
+    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER)
+    test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():
         for batch in epoch:
             trainer.step(batch)
         classify.validate(trainer, test, f"epoch {epoch.index + 1}")
-    classify.validate(trainer, test, "final model")
-
-    probabilities, _ = trainer.predict(classify.probabilities, test)
-    guesses = probabilities.argmax(1)
-    for label, name in enumerate(CIFAR10_CLASSES):
-        accuracy = (guesses[test_labels == label] == label).double().mean().item()
-        trainer.set_metrics(**{f"accuracy/{name}": accuracy})
-        run.world.print(f"  {name:<10} {accuracy:.1%}")
+    guesses = classify.conclude(run, trainer, test, CIFAR10_CLASSES, test_pixels.__getitem__)
     if run.world.is_main:
         picture = run.folder / "predictions.png"
         draw_predictions(picture, test_pixels, test_labels, guesses, CIFAR10_CLASSES)

@@ -1,4 +1,4 @@
-"""Inception v3 on noise: a large model, for measuring speed and memory."""
+"""Inception v3: a large model, on noise to measure speed and memory, or on a folder of images."""
 
 import torch
 import torch.nn.functional as F
@@ -7,24 +7,26 @@ from torch.utils.data import TensorDataset
 from torchvision.models import inception_v3
 
 import instep
-from instep.jobs.classify import Batch
+from instep.jobs import classify, folder_data
+from instep.jobs.classifier import Classifier
+from instep.jobs.folders import shared_listing
 from instep.jobs.options import Options
 from instep.jobs.run import Run
 
 SIZE = 299
 
 
-def make_model() -> nn.Module:
-    return inception_v3(weights=None, init_weights=True)
+def make_model(classes: int = 1000) -> nn.Module:
+    return inception_v3(weights=None, init_weights=True, num_classes=classes)
 
 
-def loss_fn(model: nn.Module, batch: Batch) -> torch.Tensor:
+def loss_fn(model: nn.Module, batch: classify.Batch) -> torch.Tensor:
     images, labels = batch
     main, auxiliary = model(images)
     return F.cross_entropy(main, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
 
 
-def add_noise(batch: tuple[torch.Tensor]) -> Batch:
+def add_noise(batch: tuple[torch.Tensor]) -> classify.Batch:
     """Drawn on the device under the micro-batch's seed: 10,000 such images would take 11 GB."""
     (labels,) = batch
     noise = torch.randn(len(labels), SIZE, SIZE, 3, device=labels.device)
@@ -32,22 +34,33 @@ def add_noise(batch: tuple[torch.Tensor]) -> Batch:
 
 
 def train(options: Options) -> None:
-    if options.data:
-        raise instep.UsageError("inception generates its own data. Leave out --data.")
+    if options.data and options.samples:
+        raise instep.UsageError("--samples counts noise images. Leave it out, or leave out --data.")
     run = Run(options, global_batch=128, most_at_once=16, epochs=1, lr=0.001, momentum=0.9)
-    labels = TensorDataset(torch.zeros(options.samples or 10_000, dtype=torch.int64))
-    # The auxiliary head ends in a BatchNorm over 1x1 maps, which cannot take a batch of one.
-    lone_sample = len(labels) % run.global_batch == 1
-    loader = run.loader(labels, batch_transform=add_noise, drop_last=lone_sample)
-    model = run.place(make_model())
+    if options.data:
+        listing = shared_listing(run.world, options.data, options.skip_unreadable)
+        classifier, images = Classifier("inception", listing.classes, SIZE), listing.digest()
+        loader, validation = folder_data.loaders(run, listing, classifier)
+    else:
+        classifier, images = Classifier("inception", list(map(str, range(1000))), SIZE), "noise"
+        labels = TensorDataset(torch.zeros(options.samples or 10_000, dtype=torch.int64))
+        loader, validation = run.loader(labels, batch_norm=True, batch_transform=add_noise), None
+    model = run.place(classifier.build())
     optimizer = run.sgd(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=7, gamma=0.1)
-    trainer = run.trainer(model, optimizer, loss_fn, loader, state={"scheduler": scheduler})
+    state = {"scheduler": scheduler}
+    trainer = run.trainer(
+        model, optimizer, loss_fn, loader, state=state, classifier=classifier, images=images
+    )
 
     for epoch in run.epochs():
         for batch in epoch:
-            trainer.set_metrics(loss=trainer.step(batch).item(), samples=len(labels))
+            trainer.set_metrics(loss=trainer.step(batch).item(), samples=len(loader.dataset))
         scheduler.step()
+        if validation:
+            classify.validate(trainer, validation, f"epoch {epoch.index + 1}")
+    if validation:
+        classify.conclude(run, trainer, validation, classifier.classes, validation.dataset.pixels)
 
     summary = run.report()
     run.world.print(f"{summary['samples_per_second']:.2f} images/s")

@@ -6,12 +6,16 @@ from torch.utils.data import TensorDataset
 
 import instep
 from instep.jobs import classify
+from instep.jobs.classifier import Classifier
 from instep.jobs.datasets import read_mnist
 from instep.jobs.options import Options
 from instep.jobs.run import Run
 
+# The mean and deviation are those of MNIST's training images.
+CLASSIFIER = Classifier("mnist", list("0123456789"), 28, mean=[0.1307], std=[0.3081])
 
-def make_model() -> nn.Module:
+
+def make_model(classes: int = 10) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
         nn.ReLU(),
@@ -22,29 +26,22 @@ def make_model() -> nn.Module:
         nn.Flatten(),
         nn.Linear(1568, 128),
         nn.ReLU(),
-        nn.Linear(128, 10),
+        nn.Linear(128, classes),
     )
-
-
-def normalise(pixels: torch.Tensor) -> torch.Tensor:
-    """By the mean and deviation of MNIST's training images."""
-    return pixels.float().div_(255).sub_(0.1307).div_(0.3081)
 
 
 def train(options: Options) -> None:
     run = Run(options, global_batch=32, epochs=10, lr=0.001, momentum=0.9, sync="local-sgd")
-    train_set, test_set = (
-        TensorDataset(normalise(pixels), labels)
-        for pixels, labels in read_mnist(run.world, options.data)
-    )
+    (pixels, labels), (test_pixels, test_labels) = read_mnist(run.world, options.data)
     model = run.place(make_model())
+    loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(model, optimizer, classify.loss_fn, run.loader(train_set), small=True)
-    validation = instep.Loader(test_set, global_batch=500)
+    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER)
+    test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():
         for batch in epoch:
             trainer.step(batch)
-        classify.validate(trainer, validation, f"epoch {epoch.index + 1}")
-    classify.validate(trainer, validation, "final model")
+        classify.validate(trainer, test, f"epoch {epoch.index + 1}")
+    classify.conclude(run, trainer, test, CLASSIFIER.classes, test_pixels.__getitem__)
     run.report()

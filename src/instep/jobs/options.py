@@ -31,7 +31,12 @@ class Options:
     device: str | None = None
     checkpoint_every: int | None = None
     progress: bool = True
+    tensorboard: bool = False
     samples: int | None = None
+    model: str = "resnet18"
+    pretrained: bool = False
+    image_size: int | None = None
+    skip_unreadable: bool = False
 
     def with_defaults(self, **defaults: Any) -> "Options":
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})

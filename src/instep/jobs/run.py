@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
 import instep
+from instep.jobs.classifier import Classifier
 from instep.jobs.options import Options
 
 # With --exact and no --micro-batch, a batch is cut into this many pieces: the most useful workers.
@@ -75,7 +77,10 @@ class Run:
             self._batch_size = batch_size
             self.micro_batch = self.options.micro_batch or settings["micro_batch"]
 
-    def loader(self, dataset: Any, **more: Any) -> instep.Loader:
+    def loader(self, dataset: Any, batch_norm: bool = False, **more: Any) -> instep.Loader:
+        """BatchNorm over 1x1 maps cannot train on one sample, so such a last batch is dropped."""
+        if batch_norm and len(dataset) % self.global_batch == 1 < len(dataset):
+            more["drop_last"] = True
         return instep.Loader(
             dataset, self.global_batch, micro_batch=self.micro_batch, shuffle=True, **more
         )
@@ -105,12 +110,15 @@ class Run:
         *,
         state: dict[str, Any] | None = None,
         small: bool = False,
+        classifier: Classifier | None = None,
         **config: Any,
     ) -> instep.Trainer:
         """`small` is for a model whose step is mostly Python, and is worth capturing."""
         options = self.options
         capture = small and self.world.device.type == "cpu" and not options.compile
         flags = {"lr": options.lr, "momentum": options.momentum, "batch_size": self._batch_size}
+        if classifier:
+            config["classifier"] = asdict(classifier)
         self._trainer = instep.Trainer(
             self.world,
             model,
@@ -124,6 +132,7 @@ class Run:
             precision=options.precision,
             compile=options.compile,
             capture=capture if options.capture is None else options.capture,
+            tensorboard=options.tensorboard,
             progress=options.progress,
             config={"job": options.job, **flags, **config},
         )

@@ -104,6 +104,8 @@ class Journal:
         for tracker in self._trackers:
             for row in rows if sync else closed:
                 tracker(dict(row))
+            if sync and hasattr(tracker, "flush"):
+                tracker.flush()
         if self._path is None or not rows:
             return
         with files.writing(self._path), self._path.open("ab") as log:

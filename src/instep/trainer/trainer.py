@@ -17,6 +17,7 @@ from instep.data.loader import Loader, require_loader
 from instep.errors import InstepError, UsageError, whole_number
 from instep.run import files
 from instep.run.journal import Tracker
+from instep.run.tensorboard import TensorBoard
 from instep.step.backward import Place
 from instep.step.losses import LossFunction
 from instep.step.precision import Precision
@@ -55,7 +56,9 @@ class Trainer:
             graph. `loss_fn` then runs only for the first passes, so its Python values freeze.
         config: The user's own settings, as JSON values. They are recorded in `run.json`, and a
             resume with other ones is refused.
-        trackers: Functions that worker 0 calls with each row of `metrics.jsonl`.
+        tensorboard: Also write the log for TensorBoard, to `tensorboard/` in `run_dir`.
+        trackers: Functions that worker 0 calls with each row of `metrics.jsonl`. A step's row may
+            come again, with more in it or after a restart.
         progress: Show the progress bar, or plain lines where there is no terminal.
     """
 
@@ -76,6 +79,7 @@ class Trainer:
         on_nonfinite: Literal["raise", "skip"] = "raise",
         capture: bool = False,
         config: Mapping[str, Any] | None = None,
+        tensorboard: bool = False,
         trackers: Sequence[Tracker] = (),
         progress: bool = True,
     ) -> None:
@@ -83,6 +87,8 @@ class Trainer:
         checks.check_options(world, require_loader(loader), loss_fn, sync, precision, on_nonfinite)
         if compile and capture:
             raise UsageError("compile and capture each replace the pass by their own. Choose one.")
+        if tensorboard:
+            trackers = [*trackers, TensorBoard(run_dir)]
         optimizers = checks.check_optimizers(world, model, optimizer)
         settings = checks.settings(world, loader, optimizers, sync, precision, state or {})
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)

@@ -1,0 +1,81 @@
+"""A classifier from a folder of images: AdamW, crops and flips, a warm-up and a cosine decay."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import instep
+from instep.jobs import classify, folder_data
+from instep.jobs.classifier import Classifier, for_model
+from instep.jobs.folders import shared_listing
+from instep.jobs.options import Options
+from instep.jobs.run import Run
+
+WARM_UP = 0.1
+
+
+def loss_fn(model: nn.Module, batch: classify.Batch) -> torch.Tensor:
+    images, labels = batch
+    return F.cross_entropy(model(images), labels, label_smoothing=0.1)
+
+
+def rate_factor(step: int, steps: int) -> float:
+    return min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * min(1, step / steps))) / 2)
+
+
+def make_optimizer(model: nn.Module, options: Options) -> torch.optim.AdamW:
+    assert options.lr is not None and options.momentum is not None
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.05},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, options.lr, (options.momentum, 0.999), fused=True)
+
+
+def check_size(model: nn.Module, classifier: Classifier) -> None:
+    size = classifier.image_size
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, size, size))
+    except (RuntimeError, AssertionError) as error:
+        raise instep.UsageError(
+            f"{classifier.model} cannot take images of {size} pixels ({error}). "
+            "Give another --image-size, or leave it out."
+        ) from None
+    model.train()
+
+
+def train(options: Options) -> None:
+    if options.data is None:
+        raise instep.UsageError("images needs --data FOLDER, with a sub-folder for each class.")
+    rate = 0.001 if options.pretrained else 0.002
+    run = Run(options, global_batch=64, most_at_once=32, epochs=10, lr=rate, momentum=0.9)
+    listing = shared_listing(run.world, options.data, options.skip_unreadable)
+    classifier = for_model(options.model, listing.classes, options.image_size, options.pretrained)
+    with run.world.main_first():
+        model = classifier.build(download=True)
+    check_size(model, classifier)
+    model = run.place(model)
+    loader, validation = folder_data.loaders(run, listing, classifier)
+    optimizer, steps = make_optimizer(model, run.options), (run.options.epochs or 0) * len(loader)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
+    trainer = run.trainer(
+        model,
+        optimizer,
+        loss_fn,
+        loader,
+        state={"scheduler": scheduler},
+        classifier=classifier,
+        images=listing.digest(),
+    )
+
+    for epoch in run.epochs():
+        for batch in epoch:
+            trainer.step(batch)
+            trainer.log(lr=scheduler.get_last_lr()[0])
+            scheduler.step()
+        classify.validate(trainer, validation, f"epoch {epoch.index + 1}")
+    classify.conclude(run, trainer, validation, classifier.classes, validation.dataset.pixels)
+    run.report()

@@ -1,0 +1,83 @@
+"""`instep predict`: an image job's model, on files and folders."""
+
+import json
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import instep
+from instep.jobs import photos
+from instep.jobs.classifier import Classifier
+from instep.jobs.folders import files_under
+
+_AT_ONCE = 32
+
+
+class Prediction(NamedTuple):
+    path: str
+    name: str
+    probability: float
+
+
+def load(run_dir: Path) -> tuple[Classifier, nn.Module]:
+    if not (run_dir / "run.json").is_file():
+        raise instep.UsageError(f"{run_dir} is not a run's folder: it has no run.json.")
+    try:
+        described = json.loads((run_dir / "run.json").read_bytes())["config"].get("classifier")
+        if not described:
+            raise instep.UsageError(
+                f"{run_dir} is not the run of a job that classifies images. Load its model.pt "
+                "into your own model."
+            )
+        if not (run_dir / "model.pt").is_file():
+            raise instep.UsageError(f"{run_dir} has no model.pt yet. Let its training end first.")
+        classifier = Classifier(**described)
+        model = classifier.build()
+        model.load_state_dict(torch.load(run_dir / "model.pt", weights_only=True))
+    except instep.InstepError:
+        raise
+    except (ValueError, LookupError, TypeError, RuntimeError, EOFError, OSError) as error:
+        raise _damaged(run_dir, str(error).splitlines()[0] if str(error) else "cut short") from None
+    except pickle.UnpicklingError:
+        raise _damaged(run_dir, "more than tensors, none of which was run") from None
+    return classifier, model.eval()
+
+
+def _damaged(run_dir: Path, cause: str) -> "instep.CheckpointError":
+    return instep.CheckpointError(
+        f"run.json or model.pt in {run_dir} is damaged ({cause}). Delete that file, and run the "
+        "training's command again."
+    )
+
+
+def predict(run_dir: Path, places: Sequence[Path]) -> Iterator[Prediction | instep.DataError]:
+    """An error stands for each file that cannot be read."""
+    classifier, model = load(run_dir)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model.to(device)
+    files = ((path, place.is_dir()) for place in places for path in _files(place))
+    while chunk := list(islice(files, _AT_ONCE)):
+        read = []
+        for path, in_a_folder in chunk:
+            try:
+                read.append((path, classifier.pixels(path)))
+            except instep.DataError as error:
+                if not in_a_folder or photos.is_named_as_an_image(path):
+                    yield error
+        if read:
+            paths, pixels = zip(*read, strict=True)
+            with torch.inference_mode():
+                logits = model(classifier.normalise(torch.stack(pixels).to(device)))
+                best = logits.softmax(1).max(1)
+            names = [classifier.classes[index] for index in best.indices.tolist()]
+            yield from map(Prediction, paths, names, best.values.tolist())
+
+
+def _files(place: Path) -> Iterator[str]:
+    return files_under(place) if place.is_dir() else iter([os.fspath(place)])

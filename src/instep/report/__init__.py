@@ -1,0 +1,1 @@
+"""`instep report`: one page about runs, from their folders alone."""

@@ -1,0 +1,101 @@
+"""`report.html`: one file, with no script and no request."""
+
+import os
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from instep.errors import CheckpointError
+from instep.report import charts
+from instep.report.reading import Record, read
+
+ACTIVITIES = ("computing", "loading", "waiting", "evaluating", "saving")
+# With more classes than this a matrix cannot be read, and the commonest confusions are listed.
+_LARGEST_MATRIX = 30
+
+
+def write(folders: Sequence[Path]) -> Path:
+    whole = [folder.resolve() for folder in folders]
+    above = Path(os.path.commonpath([folder.parent for folder in whole]))
+    runs = [read(f, str(w.relative_to(above))) for f, w in zip(folders, whole, strict=True)]
+    path = folders[0] / "report.html"
+    try:
+        path.write_text(render(runs), "utf-8", errors="replace")
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def render(runs: Sequence[Record]) -> str:
+    coloured = list(zip(runs, cycle(charts.COLOURS), strict=False))
+    names = {name for run in runs for name in run.series}
+    order = sorted(names, key=lambda name: (name != "loss", not name.startswith("eval"), name))
+    drawn = {}
+    for name in order:
+        lines = [(c, run.series[name], _restarts(run)) for run, c in coloured if name in run.series]
+        drawn[name] = charts.curves(lines)
+    speeds = [(colour, run.speed, _restarts(run)) for run, colour in coloured if run.speed[0]]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"shown": _shown, "clock": _clock}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        runs=coloured,
+        now=time.time(),
+        results=_side_by_side([_results(run) for run in runs]),
+        settings=_side_by_side([run.settings for run in runs]),
+        curves=drawn,
+        speed=speeds and charts.curves(speeds, from_zero=True),
+        activities=ACTIVITIES,
+        confusion=_confusion,
+    )
+
+
+def _restarts(run: Record) -> list[int]:
+    return [attempt.step for attempt in run.attempts[1:]]
+
+
+def _results(run: Record) -> dict[str, Any]:
+    summary = run.summary
+    found = {"state": "ended" if summary else "running or stopped", "steps": run.steps}
+    found["workers"] = run.attempts[-1].workers if run.attempts else None
+    if not summary:
+        return found | {name: values[-1] for name, (_, values) in run.series.items()}
+    found |= {"samples a second": summary["samples_per_second"]}
+    found |= {"seconds of training": summary["seconds"], "fingerprint": summary["fingerprint"][:16]}
+    return found | {k: v for k, v in summary["metrics"].items() if not k.startswith("accuracy/")}
+
+
+def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for column in columns for name in column)
+    return {name: [column.get(name) for column in columns] for name in names}
+
+
+def _confusion(mistakes: dict[str, Any]) -> dict[str, Any]:
+    counts = {(label, guess): count for label, guess, count in mistakes["confusion"]}
+    totals = [0] * len(mistakes["classes"])
+    for (label, _), count in counts.items():
+        totals[label] += count
+    wrong = sorted((pair for pair in counts if pair[0] != pair[1]), key=lambda p: -counts[p])
+    whole = len(totals) <= _LARGEST_MATRIX
+    return {"counts": counts, "totals": totals, "whole": whole, "commonest": wrong[:20]}
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "-", True: "yes", False: "no"}[value]
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, dict):
+        return "; ".join(f"{name}: {_shown(item)}" for name, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value[:12])) + f" and {len(value) - 12} more" * (len(value) > 12)
+    return str(value)
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))

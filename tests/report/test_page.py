@@ -1,0 +1,80 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import instep
+from instep.report import page, reading
+from tests.jobs.albums import COLOURS, write_untidy
+from tests.jobs.test_images import SMALL
+from tests.jobs.test_jobs import job
+from tests.processes import INSTEP, Running, on_all, run, under
+from tests.reference import adamw, cross_entropy, mlp, points
+
+HOSTILE = '<img src=x onerror="alert(1)">$\\frac$'
+# The browser is to make no connection of its own either.
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET += ["--disable-sync", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+def own_script(world, folder):
+    model = mlp()
+    loader, config = instep.Loader(points(40), 8), {HOSTILE: HOSTILE}
+    trainer = instep.Trainer(
+        world, model, adamw(model), cross_entropy, loader, run_dir=folder, config=config
+    )
+    for epoch in trainer.epochs(2):
+        for batch in epoch:
+            trainer.step(batch)
+            trainer.log(**{HOSTILE: trainer.steps, "text": HOSTILE, "nothing": float("nan")})
+
+
+def test_chromium_shows_several_runs_with_no_error_and_no_request():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    write_untidy("data", ("train", "val"))
+    job("images", 1, steps=2, **SMALL)
+    accuracy = job("images", 2, **SMALL)["metrics"]["accuracy"]
+    on_all(1, own_script, "<i>own")
+    assert run(*INSTEP, "report", "run", "<i>own") == "run/report.html\n"
+
+    address, events = Path("run/report.html").absolute().as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        tab = browser.new_page(viewport={"width": 360, "height": 800})
+        for kind in ("console", "pageerror", "dialog"):
+            tab.on(kind, lambda event: events.append(event))
+        tab.on("request", lambda request: events.append(request.url))
+        tab.goto(address)
+        text = tab.inner_text("body")
+        cells = [int(cell or 0) for cell in tab.locator(".matrix tbody td").all_inner_texts()]
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert tab.locator(".worst img").count() == 36 - sum(cells[::4])
+        assert tab.locator("b, i, script").count() == 0 and tab.locator(".bar").count() == 3
+        browser.close()
+    assert events == [address]
+    assert sum(cells) == 36 and sum(cells[::4]) / 36 == accuracy
+    for words in (HOSTILE, "<i>own", *COLOURS, "extended, resized from 1", "eval/accuracy"):
+        assert words in text
+
+
+def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
+    slow = ["run", "--epochs", 50, "--pause", 0.1, "--checkpoint-every", 2]
+    going = Running(*under("python", 1, "-m", "tests.exact_model", *slow))
+    going.wait_for("step 9 on")
+    shown = page.write([Path("run")]).read_text()
+    going.process.kill()
+    going.finish(None)
+    assert "running or stopped" in shown and "worker 0 on" in shown
+    whole = reading.read(Path("run"), "run").steps
+    with Path("run/metrics.jsonl").open("a") as log:
+        log.write('{"step": 1000, "lo')
+    assert 0 < whole == reading.read(Path("run"), "run").steps
+
+
+def test_another_folder_is_refused():
+    Path("photos").mkdir()
+    assert "not a run's folder" in run(*INSTEP, "report", "photos", status=2)

@@ -1,0 +1,113 @@
+"""The examples are imported in the workers only, so the test process stays small."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import instep
+from tests.processes import on_all, rows, run, summary, under
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LANGUAGE_MODEL = "distilbert/distilgpt2"
+LINES = [" ".join(["A worker adds its share."] * (1 + number % 3) + ["Go"] * number) for number in range(7)]
+
+
+def example(name, workers, *argv):
+    def main():
+        return import_module(f"examples.{name}").main(*[list(map(str, argv))] * bool(argv))
+
+    return instep.launch(main, workers=workers)
+
+
+def test_digits():
+    output = run(*under("instep", 2, EXAMPLES / "digits.py"))
+    assert float(re.search(r"epoch 10: accuracy (.*)%", output)[1]) > 95
+
+
+def test_the_gan_finds_the_ring_with_the_same_bits_on_one_worker_and_two():
+    for workers in (1, 2):
+        example("gan", workers, "--epochs", 10, "--out", workers)
+    assert summary("1")["fingerprint"] == summary("2")["fingerprint"]
+    # An untrained generator's points lie near the centre, 1.8 away.
+    assert summary("2")["metrics"]["distance"] < 0.8
+
+
+def test_timm_stops_early_and_a_rerun_trains_no_further():
+    flags = ["run", "--model", "test_resnet", "--patience", 1]
+    example("timm_ema", 2, *flags, "--epochs", 1)
+    example("timm_ema", 2, *flags)
+    ended = summary("run")
+    assert ended["metrics"]["accuracy"] > 0.9 and 1 < rows("run")[-1]["epoch"] < 50
+    assert torch.load("run/best-ema.pt").keys() == torch.load("run/model.pt").keys()
+    example("timm_ema", 1, *flags)
+    assert summary("run") == ended
+
+
+def test_torchmetrics_gives_the_auc_of_all_pairs():
+    auc, scores, labels = example("ranking_metrics", 3)
+    margins = scores[labels == 1][:, None] - scores[labels == 0]
+    assert len(scores) == 169 and auc == pytest.approx((margins.sign().mean().item() + 1) / 2)
+    assert auc > 0.95
+
+
+@pytest.fixture
+def language_model():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(LANGUAGE_MODEL, allow_patterns=["model.safetensors", "config.json", "tokenizer*", "vocab.json", "merges.txt"])
+    except OSError as error:
+        pytest.skip(f"{LANGUAGE_MODEL} cannot be downloaded: {error}")
+
+
+def test_the_language_model_learns_its_text(language_model, capfd):
+    Path("text.txt").write_text("\r\n\r\n".join(LINES), "utf-8-sig")
+    example("language_model", 2, "text.txt", "--epochs", 2, "--model", language_model)
+    first, second = map(float, re.findall(r"perplexity (\S+)", capfd.readouterr().out))
+    assert second < 0.9 * first
+
+
+@pytest.mark.timeout(400)
+def test_the_language_model_agrees_with_a_plain_loop(language_model):
+    def make():
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(language_model)
+        assert not model.training  # So dropout is off.
+        sequences = transformers.AutoTokenizer.from_pretrained(language_model)(LINES)["input_ids"]
+        return model, torch.optim.SGD(model.parameters(), 0.001), sequences
+
+    def plain():
+        """Unpadded sequences, one at a time, and the loss written out."""
+        model, optimizer, sequences = make()
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        for batch in (sequences[:4], sequences[4:]):
+            optimizer.zero_grad()
+            for tokens in map(torch.tensor, batch):
+                logits = model(tokens[None]).logits[0, :-1]
+                total = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="sum")
+                (total / sum(len(each) - 1 for each in batch)).backward()
+            optimizer.step()
+        after = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        torch.save(after, "plain.pt")
+        return (after - before).abs().max().item()
+
+    def gap(world):
+        script = import_module("examples.language_model")
+        model, optimizer, sequences = make()
+        loader = instep.Loader(sequences, 4, collate_fn=script.collate)
+        trainer = instep.Trainer(world, model, optimizer, script.loss_fn, loader)
+        for epoch in trainer.epochs(1):
+            for batch in epoch:
+                trainer.step(batch)
+        after = torch.nn.utils.parameters_to_vector(model.parameters())
+        return (after - torch.load("plain.pt", mmap=True)).abs().max().item()
+
+    moved = instep.launch(plain, workers=1)
+    gaps = [max(on_all(workers, gap)) for workers in (1, 2, 3)]
+    print(f"The weights moved by {moved:.1e}, and differ by {gaps}.")
+    Path("plain.pt").unlink()
+    assert max(gaps) < 2e-6 and moved > 1e-3
