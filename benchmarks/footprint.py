@@ -103,7 +103,7 @@ def growth(folder: Path) -> None:
     cases = {
         "16,000 -> 160,000 samples": [(16_000, 2, 10), (160_000, 2, 10)],
         "100 -> 1,000 small tensors": [(800, 50, 10), (800, 500, 10)],
-        "1.1 M -> 11 M parameters": [(320, 2, 50_000), (320, 2, 500_000)],
+        "1.1 M -> 11 M parameters": [(3200, 2, 50_000), (3200, 2, 500_000)],
     }
     for name, sizes in cases.items():
         (small, _), (large, resident) = (

@@ -6,6 +6,7 @@ python -m benchmarks.links large                a ResNet-18's step at 1 Gbit/s
 
 import argparse
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ SYNCS = {
 }
 
 
-def steps_of(model: nn.Module, data: TensorDataset, epochs: int, sync, lr=0.01) -> Iterator[None]:
+def steps_of(model: nn.Module, data: TensorDataset, epochs: int, sync, lr: float) -> Iterator[None]:
     """DDP's where `sync` is None, and else instep's."""
     world, optimizer = instep.init(device="cpu"), torch.optim.SGD(model.parameters(), lr, 0.9)
     if sync is None:
@@ -58,12 +59,14 @@ def steps_of(model: nn.Module, data: TensorDataset, epochs: int, sync, lr=0.01) 
 
 def train_mnist(args: argparse.Namespace) -> None:
     world = instep.init(device="cpu")
-    train, test = (TensorDataset(mnist.CLASSIFIER.normalise(x), y) for x, y in read_mnist(world, args.data))
+    train, test = (
+        TensorDataset(mnist.CLASSIFIER.normalise(x), y) for x, y in read_mnist(world, args.data)
+    )
     test_loader, curves = instep.Loader(test, 500), {}
     for name, sync in SYNCS.items():
         torch.manual_seed(0)
         model, seconds, curves[name] = mnist.make_model(), 0.0, []
-        steps, done = steps_of(model, train, EPOCHS, sync), STEPS_BETWEEN_POINTS
+        steps, done = steps_of(model, train, EPOCHS, sync, args.lr), STEPS_BETWEEN_POINTS
         # Each point falls on a round's end, and the last one after the final averaging.
         while done == STEPS_BETWEEN_POINTS:
             began = time.perf_counter()
@@ -86,7 +89,7 @@ def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
     axes = figure.subplots()
     for name, points in curves.items():
         axes.plot(*zip(*points, strict=True), marker=".", label=name)
-    axes.set(xlabel="seconds of training", ylabel="test accuracy, %", ylim=(90, 100))
+    axes.set(xlabel="seconds of training", ylabel="test accuracy, %", ylim=(85, 100))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=measures)
     parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--lr", type=float, default=0.001, help="for mnist; by default the job's")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -125,7 +129,7 @@ def main() -> None:
     if args.worker:
         measure(args)
         return
-    script = ["-m", "benchmarks.links", args.what, "--data", args.data, "--out", args.out]
+    script = ["-m", "benchmarks.links", *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder, two_hosts(folder) as hosts:
         jobs = []
         for index, host in enumerate(hosts):

@@ -39,7 +39,9 @@ def main(argv=None):
     world = instep.init(seed=0)
     digits = load_digits()
     images = F.interpolate(torch.tensor(digits.images).float()[:, None] / 16, 32, mode="bilinear")
-    train_set, held_out = random_split(TensorDataset(images, torch.tensor(digits.target)), [0.8, 0.2])
+    train_set, held_out = random_split(
+        TensorDataset(images, torch.tensor(digits.target)), [0.8, 0.2]
+    )
     loader = instep.Loader(train_set, global_batch=64, micro_batch=32, shuffle=True)
     validation = instep.Loader(held_out, global_batch=120)
 
@@ -47,7 +49,9 @@ def main(argv=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
     ema, best = ModelEmaV3(model, decay=0.9), {"loss": math.inf, "epoch": 0}
     state = {"ema": ema, "best": best}
-    trainer = instep.Trainer(world, model, optimizer, loss_fn, loader, state=state, run_dir=args.out)
+    trainer = instep.Trainer(
+        world, model, optimizer, loss_fn, loader, state=state, run_dir=args.out
+    )
 
     for epoch in trainer.epochs(args.epochs):
         for batch in epoch:

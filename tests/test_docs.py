@@ -51,7 +51,10 @@ def test_both_sides_of_the_readmes_diff_train_the_same_weights():
         code = "\n".join(line[1:] for line in diff.splitlines() if not line.startswith(left_out))
         names = {}
         # The two shuffle in their own ways, which a single batch makes no matter of.
-        exec(f"{GIVEN}\ntrain_set = points(50)\nfrom torch.utils.data import DataLoader\n{code}", names)
+        exec(
+            f"{GIVEN}\ntrain_set = points(50)\nfrom torch.utils.data import DataLoader\n{code}",
+            names,
+        )
         return instep.init().broadcast(names["model"][0].weight.detach())
 
     plain, ours = instep.launch(weights, "+", workers=1), instep.launch(weights, "-", workers=3)
@@ -79,4 +82,6 @@ def test_the_reference_has_every_name_argument_and_flag():
     names = [*instep.__all__, *flags(command), *(n for n in dir(instep.Trainer) if n[0] != "_")]
     for function in (instep.init, instep.Loader, instep.Trainer, instep.DiLoCo):
         names += inspect.signature(function).parameters
-    assert set(names) - set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())) == set()
+    assert (
+        set(names) - set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())) == set()
+    )

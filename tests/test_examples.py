@@ -12,7 +12,10 @@ from tests.processes import on_all, rows, run, summary, under
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LANGUAGE_MODEL = "distilbert/distilgpt2"
-LINES = [" ".join(["A worker adds its share."] * (1 + number % 3) + ["Go"] * number) for number in range(7)]
+LINES = [
+    " ".join(["A worker adds its share."] * (1 + number % 3) + ["Go"] * number)
+    for number in range(7)
+]
 
 
 def example(name, workers, *argv):
@@ -58,7 +61,16 @@ def language_model():
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(LANGUAGE_MODEL, allow_patterns=["model.safetensors", "config.json", "tokenizer*", "vocab.json", "merges.txt"])
+        return snapshot_download(
+            LANGUAGE_MODEL,
+            allow_patterns=[
+                "model.safetensors",
+                "config.json",
+                "tokenizer*",
+                "vocab.json",
+                "merges.txt",
+            ],
+        )
     except OSError as error:
         pytest.skip(f"{LANGUAGE_MODEL} cannot be downloaded: {error}")
 

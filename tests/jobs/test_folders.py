@@ -14,7 +14,9 @@ from tests.processes import on_all
 
 
 def counts(listing):
-    return listing.classes, *(Counter(s.labels.tolist()) for s in (listing.train, listing.validation))
+    return listing.classes, *(
+        Counter(s.labels.tolist()) for s in (listing.train, listing.validation)
+    )
 
 
 def paths(split):
@@ -22,7 +24,8 @@ def paths(split):
 
 
 @pytest.mark.parametrize(
-    ("splits", "held"), [(("",), 1), (("train", "val"), 12), (("Train", "TEST"), 12), (("train",), 1)]
+    ("splits", "held"),
+    [(("",), 1), (("train", "val"), 12), (("Train", "TEST"), 12), (("train",), 1)],
 )
 def test_an_untidy_folder_has_the_classes_and_counts_of_its_clean_twin(splits, held):
     clean = folders.list_folder(write_clean("clean", splits=splits))

@@ -30,7 +30,18 @@ def predicted(*arguments, status=0):
 
 def test_an_untidy_folder_trains_and_predict_gives_the_accuracy_that_training_reported():
     write_untidy("data", ("train", "val"))
-    flags = ["--data", "data", "--image-size", 32, "--global-batch", 12, "--epochs", 8, "--out", "run"]
+    flags = [
+        "--data",
+        "data",
+        "--image-size",
+        32,
+        "--global-batch",
+        12,
+        "--epochs",
+        8,
+        "--out",
+        "run",
+    ]
     output = run(*INSTEP, "train", "images", "-w", 2, *flags)
     assert "3 classes, 36 images to train on and 36 to validate with" in output
     shutil.move("data/val", "photos")
@@ -92,7 +103,11 @@ def test_predict_repeats_a_small_jobs_preprocessing(name, shape):
         image = image if name == "mnist" else image.reshape(3, 32, 32).transpose(1, 2, 0)
         Image.fromarray(image).save(f"photos/{number:02}.png")
     classifier, model = inference.load(Path("run"))
-    logits = model(classifier.normalise(torch.stack(list(map(classifier.pixels, sorted(Path("photos").iterdir()))))))
+    logits = model(
+        classifier.normalise(
+            torch.stack(list(map(classifier.pixels, sorted(Path("photos").iterdir()))))
+        )
+    )
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels).long())
     assert loss.item() == pytest.approx(metrics["loss"], rel=1e-4)
     names = CIFAR10_CLASSES if name == "cifar10" else "0123456789"

@@ -11,5 +11,7 @@ def test_tensorboard_has_each_steps_loss_once_over_a_resume():
     events = EventAccumulator("run/tensorboard").Reload()
     log = rows("run")
     assert [each.step for each in events.Scalars("loss")] == list(range(1, 13))
-    assert [each.value for each in events.Scalars("loss")] == pytest.approx([r["loss"] for r in log])
+    assert [each.value for each in events.Scalars("loss")] == pytest.approx(
+        [r["loss"] for r in log]
+    )
     assert events.Scalars("eval/loss")[-1].value == pytest.approx(log[-1]["eval/loss"])

@@ -41,7 +41,9 @@ def train(options: Options) -> None:
     model = run.place(make_model(), PLAIN_UP_TO)
     loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER)
+    trainer = run.trainer(
+        model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER
+    )
     test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():

@@ -1,6 +1,5 @@
 """A small ConvNet on MNIST. By default each worker is a replica, averaged once an epoch."""
 
-import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -36,7 +35,9 @@ def train(options: Options) -> None:
     model = run.place(make_model())
     loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER)
+    trainer = run.trainer(
+        model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER
+    )
     test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():

@@ -25,8 +25,8 @@ def curves(runs: Sequence[tuple[str, Series, Sequence[int]]], from_zero: bool = 
         for colour, (steps, values), restarts in runs:
             parts = min(_POINTS, len(steps))
             xs, ys = (np.array_split(np.asarray(column), parts) for column in (steps, values))
-            x, style = [part.mean() for part in xs], {"color": colour, "linewidth": 1.3}
-            axes.plot(x, [part.mean() for part in ys], marker="." * (parts < _FEW), **style)
+            x, y = ([part.mean() for part in column] for column in (xs, ys))
+            axes.plot(x, y, marker="." * (parts < _FEW), color=colour, linewidth=1.3)
             if parts < len(steps):  # Means would hide a spike.
                 low, high = ([pick(part) for part in ys] for pick in (np.min, np.max))
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)

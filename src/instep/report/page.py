@@ -61,8 +61,11 @@ def _restarts(run: Record) -> list[int]:
 
 def _results(run: Record) -> dict[str, Any]:
     summary = run.summary
-    found = {"state": "ended" if summary else "running or stopped", "steps": run.steps}
-    found["workers"] = run.attempts[-1].workers if run.attempts else None
+    found = {
+        "state": "ended" if summary else "running or stopped",
+        "steps": run.steps,
+        "workers": run.attempts[-1].workers if run.attempts else None,
+    }
     if not summary:
         return found | {name: values[-1] for name, (_, values) in run.series.items()}
     found |= {"samples a second": summary["samples_per_second"]}
@@ -93,7 +96,9 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{name}: {_shown(item)}" for name, item in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_shown, value[:12])) + f" and {len(value) - 12} more" * (len(value) > 12)
+        return ", ".join(map(_shown, value[:12])) + f" and {len(value) - 12} more" * (
+            len(value) > 12
+        )
     return str(value)
 
 
