@@ -55,6 +55,8 @@ def test_the_example_saves_before_the_time_limit_and_requeues(slurm, unbroken):
     wait_until(lambda: state() == "PENDING", 90, log)
     Path("go").touch()
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=60")
-    wait_until(lambda: state() == "COMPLETED", 150, log)
+    wait_until(
+        lambda: state() == "COMPLETED", 150, lambda: log() + slurm.run("scontrol", "show", "job")
+    )
     assert "stopped by a signal" in log() and "resuming at step" in log()
     assert outcome("run") == unbroken(100)

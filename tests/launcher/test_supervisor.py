@@ -128,8 +128,9 @@ def test_two_hosts_restart_together(unbroken):
     assert outcome("run") == unbroken(20)
 
 
-def test_hosts_with_different_numbers_of_workers_are_told_so():
-    for host in two_hosts("-m", "tests.exact_model", "run", workers=(2, 1)):
+@pytest.mark.parametrize("workers", [(2, 1), (1, 2)], ids=["a rank twice", "ranks beyond the size"])
+def test_hosts_with_different_numbers_of_workers_are_told_so(workers):
+    for host in two_hosts("-m", "tests.exact_model", "run", workers=workers):
         assert "Give every host the same -n and -w" in host.finish(1)
 
 

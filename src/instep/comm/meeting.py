@@ -68,15 +68,17 @@ def _absent(missing: list[int], size: int) -> str:
 def _host(
     store: dist.Store, topology: Topology, card: Card, patience: Patience
 ) -> tuple[str, list[Card]]:
-    name, cards = secrets.token_hex(8), {0: card}
+    name, cards, welcomed = secrets.token_hex(8), {0: card}, 0
     try:
         while missing := [rank for rank in range(topology.size) if rank not in cards]:
+            # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
+            queue = store.get("hello").split() if store.check(["hello"]) else []
+            for nonce in queue[welcomed:]:
+                store.set(f"welcome/{nonce.decode()}", f"{name} {topology.size}")
+            welcomed = len(queue)
             for rank in missing:
                 if store.check([f"{name}/card/{rank}"]):
                     cards[rank] = json.loads(store.get(f"{name}/card/{rank}"))
-                elif store.check([f"hello/{rank}"]):
-                    nonce = store.get(f"hello/{rank}").decode()
-                    store.set(f"welcome/{nonce}", f"{name} {topology.size}")
             if store.check([f"{name}/error"]):
                 raise MismatchError(store.get(f"{name}/error").decode())
             if len(cards) < topology.size:
@@ -94,7 +96,7 @@ def _visit(
     store: dist.Store, topology: Topology, card: Card, patience: Patience
 ) -> tuple[str, list[Card]]:
     nonce = secrets.token_hex(8)
-    store.set(f"hello/{topology.rank}", nonce)
+    store.append("hello", f"{nonce} ")
     while not store.check([f"welcome/{nonce}"]):
         patience.wait(_absent([0], topology.size))
     name, size = store.get(f"welcome/{nonce}").decode().split()
