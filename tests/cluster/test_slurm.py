@@ -54,7 +54,8 @@ def test_the_example_saves_before_the_time_limit_and_requeues(slurm, unbroken):
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")
     wait_until(lambda: state() == "PENDING", 90, log)
     Path("go").touch()
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=60")
+    # Slurm would wait two minutes. It refuses a launch in the same second as the last one's end.
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+3", "TimeLimit=60")
     wait_until(
         lambda: state() == "COMPLETED", 150, lambda: log() + slurm.run("scontrol", "show", "job")
     )

@@ -96,7 +96,7 @@ def _visit(
     store: dist.Store, topology: Topology, card: Card, patience: Patience
 ) -> tuple[str, list[Card]]:
     nonce = secrets.token_hex(8)
-    store.append("hello", f"{nonce} ")
+    store.append("hello", f"{nonce} ")  # type: ignore[attr-defined]  # torch's stub lacks it
     while not store.check([f"welcome/{nonce}"]):
         patience.wait(_absent([0], topology.size))
     name, size = store.get(f"welcome/{nonce}").decode().split()
