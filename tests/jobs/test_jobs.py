@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import instep
 from instep.jobs.options import Options
+from instep.jobs.run import Run
 from tests.jobs.samples import write_cifar, write_mnist
 from tests.processes import INSTEP, Running, contents, free_port, rows, run, summary, under
 from tests.reference import assert_close
@@ -26,18 +28,7 @@ def test_toy_learns_under_torchrun_and_two_hosts_give_the_weights_of_two_workers
     assert after < 0.98 * before and summary(folder)["steps"] == len(rows(folder)) == 640
     assert output.count("step 640/640") == 1 and "\r" not in output
 
-    flags = [
-        "--nepochs",
-        20,
-        "--out",
-        "hosts",
-        "-n",
-        2,
-        "-w",
-        1,
-        "--master",
-        f"127.0.0.1:{free_port()}",
-    ]
+    flags = f"--nepochs 20 --out hosts -n 2 -w 1 --master 127.0.0.1:{free_port()}".split()
     for host in [Running(*INSTEP, "train", "toy", *flags, "-nr", index) for index in (1, 0)]:
         host.finish()
     assert summary("hosts")["bytes_sent"] > 0 == summary(folder)["bytes_sent"]
@@ -85,6 +76,24 @@ def test_inception_reports_speed_and_memory(capfd):
     found = job("inception", 2, samples=5, batch_size=2)
     assert found["steps"] == 1 and found["metrics"]["loss"] > 1
     assert re.search(r"images/s\nworker 0: peak memory .* GB\nworker 1: ", capfd.readouterr().out)
+
+
+def test_placing_a_model_changes_its_kernels_and_not_its_numbers():
+    def gradients(placed):
+        run = Run(Options("images", out=Path("run"), device="cpu"), global_batch=4)
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1, padding=1), nn.Conv2d(8, 2, 1))
+        with torch.profiler.profile() as profile:
+            (run.place(model) if placed else model)(
+                torch.randn(4, 3, 9, 9)
+            ).square().mean().backward()
+        calls = sum(event.name == "aten::mkldnn_convolution" for event in profile.events())
+        return calls, {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    (_, plain), (calls, placed) = (instep.launch(gradients, p, workers=1) for p in (False, True))
+    assert calls == 3 or not torch.backends.mkldnn.is_available()
+    assert_close([placed], plain, 1e-6)
 
 
 def test_a_resume_keeps_the_global_batch_that_batch_size_first_gave():

@@ -96,9 +96,11 @@ class Run:
         a few small images, calling oneDNN costs more than it saves.
         """
         at_once = self.micro_batch or self.global_batch / self.world.size
-        if self.world.device.type == "cpu" and at_once <= plain_up_to:
-            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-            return model
+        if self.world.device.type == "cpu":
+            if at_once <= plain_up_to:
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+                return model
+            _send_pointwise_to_onednn(model)
         return model.to(self.world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def trainer(
@@ -155,6 +157,16 @@ class Run:
         self.world.print(f"{summary['steps']} steps at {speed:,.1f} samples/s")
         self.world.print(f"fingerprint {summary['fingerprint']}")
         return summary
+
+
+def _send_pointwise_to_onednn(model: nn.Module) -> None:
+    """On one thread torch keeps small batches' 1x1 convolutions from oneDNN, at twice the time.
+
+    It lets dilated ones through, and dilating a 1x1 kernel does not change what it computes.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1):
+            module.dilation = (2, 2)
 
 
 def _strategy(options: Options) -> "instep.AllReduce | instep.DiLoCo":
