@@ -47,19 +47,7 @@ class Host:
 
     def shape(self, rate):
         self.run(
-            "tc",
-            "qdisc",
-            "replace",
-            "dev",
-            "wire",
-            "root",
-            "tbf",
-            "rate",
-            rate,
-            "burst",
-            "256kb",
-            "latency",
-            "50ms",
+            *f"tc qdisc replace dev wire root tbf rate {rate} burst 256kb latency 50ms".split()
         )
 
 
@@ -85,20 +73,7 @@ def two_hosts(folder):
             )
             host.enter.chmod(0o755)
         first, second = (host.namespace for host in hosts)
-        _run(
-            "ip",
-            "-n",
-            first,
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "wire",
-            "netns",
-            second,
-        )
+        _run(*f"ip -n {first} link add wire type veth peer wire netns {second}".split())
         for host in hosts:
             _run("ip", "-n", host.namespace, "address", "add", f"{host.address}/24", "dev", "wire")
             _run("ip", "-n", host.namespace, "link", "set", "lo", "up")
