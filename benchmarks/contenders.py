@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -19,6 +20,8 @@ from instep.jobs.options import Options
 from instep.jobs.run import Run
 
 LR = 0.001
+# No peer saves, and the default minute would pass while the others have their turns.
+NO_SAVES = timedelta(days=1)
 INSTEP = [sys.executable, "-m", "instep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -96,7 +99,7 @@ def _steps(trainer: instep.Trainer) -> Iterator[None]:
 
 
 def job(work: Workload, folder: Path, pieces: int | None = None, **flags: bool) -> Training:
-    """Set up by the code that `instep train` uses, log and checkpoints included."""
+    """Set up by the code that `instep train` uses, its log included."""
     options = Options(
         work.name,
         out=folder,
@@ -104,6 +107,7 @@ def job(work: Workload, folder: Path, pieces: int | None = None, **flags: bool) 
         momentum=work.momentum,
         batch_size=work.batch,
         micro_batch=pieces and work.batch // pieces,
+        checkpoint_every=NO_SAVES,
         progress=False,
         **flags,
     )
@@ -118,9 +122,8 @@ def script(work: Workload, folder: Path, dataset: Callable = PerSample) -> Train
     """A user's script, with the peers' own model and optimizer."""
     world, model = instep.init(device="cpu"), work.model()
     loader = instep.Loader(dataset(*work.tensors()), work.batch * world.size, shuffle=True)
-    trainer = instep.Trainer(
-        world, model, _sgd(work, model), work.loss_fn, loader, run_dir=folder, progress=False
-    )
+    quiet = {"run_dir": folder, "checkpoint_every": NO_SAVES, "progress": False}
+    trainer = instep.Trainer(world, model, _sgd(work, model), work.loss_fn, loader, **quiet)
     return model, _steps(trainer)
 
 

@@ -110,8 +110,8 @@ def growth(folder: Path) -> None:
             instep.launch(_epoch, folder / str(size), *size) for size in sizes
         )
         print(
-            f"{name}: {small:.2f} -> {large:.2f} s, {large / small:.1f} times. The larger held "
-            f"{resident[0] / 1e6:.0f} MB after a tenth, and {resident[-1] / 1e6:.0f} MB at the end."
+            f"{name}: {small:.2f} -> {large:.2f} s, {large / small:.1f} times. The larger's MB "
+            f"after each tenth: {' '.join(f'{size / 1e6:.0f}' for size in resident)}"
         )
 
 
