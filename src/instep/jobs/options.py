@@ -1,6 +1,7 @@
 """The TRAINING flags, as a job gets them. None stands for the job's own default."""
 
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +30,7 @@ class Options:
     compile: bool = False
     capture: bool | None = None
     device: str | None = None
-    checkpoint_every: int | None = None
+    checkpoint_every: int | timedelta | None = None
     progress: bool = True
     tensorboard: bool = False
     samples: int | None = None
