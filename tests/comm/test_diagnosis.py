@@ -14,6 +14,13 @@ def test_the_warning_comes_after_30_s_and_the_end_at_the_timeout():
     assert after(30).text.startswith("worker 1 on h is stuck or slow at t.py:1.")
 
 
+def test_a_wait_with_no_time_limit_says_so():
+    def warning(patient):
+        return diagnose([view(0, 4, "", 30), view(1, 5, "x", 30, patient=patient)], 600).text
+
+    assert "no time limit" in warning(True) and "no time limit" not in warning(False)
+
+
 def test_a_stale_report_of_an_earlier_call_is_no_mismatch():
     assert diagnose([view(0, 5, "evaluate", 2), view(1, 4, "step", 2)], 600) is None
     assert (

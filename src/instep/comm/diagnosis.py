@@ -115,4 +115,6 @@ def diagnose(views: Sequence[View], timeout: float) -> Finding | None:
     text = f"{cause}.\n  Worker {longest.rank} has waited {longest.unchanged:.0f} s {where}."
     if fatal:
         text += "\n  If that much time is normal, raise init(timeout=...)."
+    elif longest.call.patient:
+        text += "\n  This wait has no time limit: if that work is long, nothing is wrong."
     return Finding(text, fatal, longest.call.ordinal)

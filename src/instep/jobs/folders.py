@@ -64,6 +64,7 @@ def shared_listing(world: instep.World, root: Path, skip_unreadable: bool) -> Li
     """One worker of each host checks that host's copy. Every worker must call it."""
     root, listing = root.expanduser(), None
     outcome: str | instep.DataError | None = None
+    world.note(f"checking the images in {root}.")
     with world.main_first():
         if world.local_rank == 0:
             try:
