@@ -1,6 +1,7 @@
 """What the classifiers share."""
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -29,13 +30,7 @@ def metrics(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def validate(trainer: instep.Trainer, loader: instep.Loader, title: str) -> None:
-    means = trainer.evaluate(metrics, loader)
-    samples = len(loader.dataset)
-    trainer.set_metrics(samples=samples)
-    trainer.world.print(
-        f"{title}: validation loss {means['loss']:.4f}, accuracy {means['accuracy']:.2%} "
-        f"of {samples:,} images"
-    )
+    _announce(trainer, title, len(loader.dataset), **trainer.evaluate(metrics, loader))
 
 
 def conclude(
@@ -46,10 +41,11 @@ def conclude(
     pixels_of: Callable[[int], torch.Tensor],
 ) -> torch.Tensor:
     """Judge the final model, class by class, and keep its mistakes. Returns its guesses."""
-    validate(trainer, loader, "final model")
-    confidences, guesses, labels = trainer.predict(_guess, loader)
+    confidences, guesses, labels, losses = trainer.predict(_guess, loader)
     totals = labels.bincount(minlength=len(classes))
     right = labels[guesses == labels].bincount(minlength=len(classes))
+    loss, accuracy = fmean(losses.tolist()), int(right.sum()) / len(labels)
+    _announce(trainer, "final model", len(labels), loss, accuracy)
     pairs = zip(classes, right.tolist(), totals.tolist(), strict=True)
     accuracies = {name: count / total for name, count, total in pairs if total}
     trainer.set_metrics(**{f"accuracy/{name}": value for name, value in accuracies.items()})
@@ -64,4 +60,14 @@ def conclude(
 
 def _guess(model: nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
     images, labels = batch
-    return *model(images).float().softmax(1).max(1), labels
+    logits = model(images).float()
+    return *logits.softmax(1).max(1), labels, F.cross_entropy(logits, labels, reduction="none")
+
+
+def _announce(
+    trainer: instep.Trainer, title: str, samples: int, loss: float, accuracy: float
+) -> None:
+    trainer.set_metrics(loss=loss, accuracy=accuracy, samples=samples)
+    trainer.world.print(
+        f"{title}: validation loss {loss:.4f}, accuracy {accuracy:.2%} of {samples:,} images"
+    )
