@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from instep.report import page, reading
 from tests.jobs.albums import COLOURS, write_untidy
 from tests.jobs.test_images import SMALL
 from tests.jobs.test_jobs import job
-from tests.processes import INSTEP, Running, on_all, run, under
+from tests.processes import INSTEP, Running, on_all, rows, run, under
 from tests.reference import adamw, cross_entropy, mlp, points
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\frac$'
@@ -59,6 +60,7 @@ def test_chromium_shows_several_runs_with_no_error_and_no_request():
     assert sum(cells) == 36 and sum(cells[::4]) / 36 == accuracy
     for words in (HOSTILE, "<i>own", *COLOURS, "extended, resized from 1", "eval/accuracy"):
         assert words in text
+    assert "eval2/" not in text
 
 
 def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
@@ -73,6 +75,16 @@ def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
     with Path("run/metrics.jsonl").open("a") as log:
         log.write('{"step": 1000, "lo')
     assert 0 < whole == reading.read(Path("run"), "run").steps
+
+
+def test_an_ended_and_an_unfinished_run_share_the_rows_of_their_results():
+    metrics = job("toy", 1, steps=2)["metrics"]
+    Path("going").mkdir()
+    Path("going/metrics.jsonl").write_text('{"step": 1, "loss": 7.5, "eval/loss": 6.5}\n')
+    shown = page.write([Path("run"), Path("going")]).read_text()
+    text = " ".join(re.sub("<.*?>", " ", shown).split())
+    assert f"last training loss {rows('run')[-1]['loss']:.4g} 7.5" in text
+    assert f"loss {metrics['loss']:.4g} 6.5" in text
 
 
 def test_another_folder_is_refused():

@@ -60,14 +60,17 @@ def _restarts(run: Record) -> list[int]:
 
 
 def _results(run: Record) -> dict[str, Any]:
-    summary = run.summary
+    summary, last = run.summary, {name: values[-1] for name, (_, values) in run.series.items()}
     found = {
         "state": "ended" if summary else "running or stopped",
         "steps": run.steps,
         "workers": run.attempts[-1].workers if run.attempts else None,
+        "last training loss": last.get("loss"),
     }
     if not summary:
-        return found | {name: values[-1] for name, (_, values) in run.series.items()}
+        # Named as a summary names them, so that they share their rows with an ended run's.
+        evaluated = (name for name in last if name.startswith("eval/"))
+        return found | {name.removeprefix("eval/"): last[name] for name in evaluated}
     found |= {"samples a second": summary["samples_per_second"]}
     found |= {"seconds of training": summary["seconds"], "fingerprint": summary["fingerprint"][:16]}
     return found | {k: v for k, v in summary["metrics"].items() if not k.startswith("accuracy/")}
