@@ -28,11 +28,13 @@ def chaos(kills, seed):
         more = ["run", "--checkpoint-every", 1, "--processes", processes, "--pause", 0.005]
         job = Running(*under("instep", workers, *script, *more))
         job.wait_for("has pid", workers)
-        time.sleep(choose.uniform(0, 0.4))
         victim = choose.choice(["the launcher", "a worker", "worker 0 in mid-save"])
+        # Paced by steps, so that attempts get as far on a slow machine as on a fast one.
+        steps = choose.randint(2 if victim == "worker 0 in mid-save" else 0, 6)
+        job.wait_for(" workers\n", steps)
+        time.sleep(choose.uniform(0, 0.2))
         pid = worker_pids(job.output)[choose.randrange(workers) if victim == "a worker" else 0]
         if victim == "worker 0 in mid-save":
-            job.wait_for("step ")
             while job.process.poll() is None and not partial.exists():
                 pass
         os.kill(job.process.pid if victim == "the launcher" else pid, signal.SIGKILL)
