@@ -9,6 +9,7 @@ import pytest
 
 import instep
 from instep.cli.main import instep as command
+from tests.processes import outcome, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -59,6 +60,15 @@ def test_both_sides_of_the_readmes_diff_train_the_same_weights():
 
     plain, ours = instep.launch(weights, "+", workers=1), instep.launch(weights, "-", workers=3)
     assert (plain - ours).abs().max() < 1e-9
+
+
+def test_the_readmes_three_runs_have_one_fingerprint_and_one_log():
+    (commands,) = (block for block in blocks(ROOT / "README.md", "sh") if "kill -9" in block)
+    output = run("bash", "-ec", commands)
+    assert "resuming at step" in output
+    one, three, resumed = re.findall(r"loss \S+ -> \S+", output)
+    assert one == three == resumed
+    assert outcome("runs/one") == outcome("runs/three") == outcome("runs/killed")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -33,14 +33,15 @@ def train(options: Options) -> None:
     run = Run(options, global_batch=128, epochs=100, lr=0.001, momentum=0.0)
     data = make_data()
     model = run.place(make_model())
-    loader = run.loader(data, drop_last=True)
-    trainer = run.trainer(model, run.sgd(model.parameters()), loss_fn, loader, small=True)
 
     def mean_loss(model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> dict:
         return {"loss": loss_fn(model, batch)}
 
+    # Before the trainer is made, because that may load a checkpoint.
     everything = instep.Loader(data, global_batch=1024)
     before = instep.evaluate(run.world, model, mean_loss, everything)["loss"]
+    loader = run.loader(data, drop_last=True)
+    trainer = run.trainer(model, run.sgd(model.parameters()), loss_fn, loader, small=True)
     for epoch in run.epochs():
         for batch in epoch:
             trainer.step(batch)
