@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.processes import Running, outcome, run, under, worker_pids
+from tests.processes import Running, outcome, under, worker_pids
 
 
 def chaos(kills, seed):
@@ -41,9 +41,9 @@ def chaos(kills, seed):
         job.finish(-signal.SIGKILL if victim == "the launcher" else 1)
         tally[victim] += 1
         tally["kills that left a save half done"] += partial.exists()
-    last = run(*under("instep", choose.randint(1, 4), *script, "run"))
-    assert "resuming at step" in last
-    run(*under("python", 1, *script, "unbroken"))
+    last = Running(*under("instep", choose.randint(1, 4), *script, "run"))
+    assert "resuming at step" in last.finish(seconds=30 * kills)
+    Running(*under("python", 1, *script, "unbroken")).finish(seconds=30 * kills)
     assert outcome("run") == outcome("unbroken")
     return tally
 
