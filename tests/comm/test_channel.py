@@ -1,4 +1,6 @@
+import ctypes
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,18 +33,33 @@ def test_sums_and_folds_of_any_length(workers, transport):
     assert on_all(workers, work) == [True] * workers
 
 
-def test_where_shared_memory_cannot_be_had_gloo_serves():
-    def work(world):
-        def refuse(*_):
-            raise PermissionError
+def refuse(*_):
+    raise PermissionError
 
-        os.memfd_create = refuse
+
+def c_library(**functions):
+    return lambda: setattr(ctypes, "CDLL", lambda _: SimpleNamespace(**functions))
+
+
+@pytest.mark.parametrize(
+    ("hamper", "expected"),
+    [
+        (lambda: vars(os).pop("memfd_create", None), "shared memory"),
+        (lambda: setattr(os, "posix_fallocate", refuse), "gloo"),
+        (c_library(memfd_create=lambda *_: -1, fflush=bool), "gloo"),
+        (c_library(fflush=bool), "gloo"),
+    ],
+    ids=["conda's Python", "no room", "a sandbox", "an old C library"],
+)
+def test_gloo_serves_only_where_shared_memory_cannot_be_had(hamper, expected):
+    def work(world):
+        hamper()
         channel = world.group.channel("test")
         channel.start_sum(tensor := torch.ones(3))
         channel.wait()
         return channel.name, tensor.tolist()
 
-    assert on_all(2, work) == [("gloo", [2, 2, 2])] * 2
+    assert on_all(2, work) == [(expected, [2, 2, 2])] * 2
 
 
 def test_another_hosts_address_is_one_on_our_network_and_not_our_own():

@@ -6,6 +6,7 @@ The same sockets are the barrier: a system call orders memory on every processor
 worker shows as a closed socket.
 """
 
+import ctypes
 import mmap
 import os
 import socket
@@ -25,6 +26,16 @@ _SLOT_BYTES = 1 << 20
 _POLL_SECONDS = 2e-3
 # Up to here a second barrier costs more than adding everything on every worker.
 _SMALL_BYTES = 1 << 19
+_MFD_CLOEXEC = 1
+
+
+def _anonymous_file() -> int:
+    """Asked of the C library, because conda's Python is built without `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = create(b"instep", _MFD_CLOEXEC) if create else -1
+    if descriptor < 0:
+        raise OSError("memfd_create is missing or refused")
+    return descriptor
 
 
 def _add_in_order(parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
@@ -61,7 +72,7 @@ class SharedMemoryChannel:
                 listener.bind("")
                 listener.listen(size)
                 if index == 0:
-                    memory = os.memfd_create("instep")
+                    memory = _anonymous_file()
                     os.posix_fallocate(memory, 0, 2 * (size + 1) * _SLOT_BYTES)
                 address = listener.getsockname()
             except OSError:
