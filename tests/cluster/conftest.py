@@ -16,6 +16,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
+LaunchParameters=use_interactive_step
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 StateSaveLocation={folder}/state

@@ -37,6 +37,15 @@ def test_other_launchers_inside_an_allocation(slurm, unbroken):
         assert outcome(folder) == unbroken() and summary(folder)["workers"] == workers
 
 
+def test_the_shell_that_salloc_opens_trains_only_through_srun(slurm, unbroken):
+    shell = Path("shell").absolute()
+    shell.write_text(f"#!/bin/sh\n{MODEL} alone && exit 1\nsrun {MODEL} srun\n")
+    shell.chmod(0o755)
+    output = run(*slurm("salloc", "-N2", "-n3"), env={"SHELL": str(shell)})
+    assert "Slurm allocated 3 tasks" in output and not Path("alone").exists()
+    assert "of 3 on 2 hosts" in output and outcome("srun") == unbroken()
+
+
 @pytest.mark.timeout(300)
 def test_the_example_saves_before_the_time_limit_and_requeues(slurm, unbroken):
     arguments = ["run", "--epochs", 100, "--pause", 0.3, "--hurry", "go"]
