@@ -54,6 +54,12 @@ def test_one_worker_is_killed(rank, transport, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_a_signal_that_has_no_name_is_given_by_its_number():
+    number = signal.SIGRTMIN + 1
+    killing = on_worker(1, lambda trainer: os.kill(os.getpid(), number))
+    assert f"was killed by signal {number}" in error_on(2, training, killing)
+
+
 def test_a_busy_worker_ends_too_when_another_fails():
     def before_step(trainer):
         return dividing(trainer) if trainer.world.rank else time.sleep(1000)

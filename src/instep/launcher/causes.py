@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from instep.errors import InstepError, WorkerError, WorkerLost
 from instep.launcher.worker import Failure
 
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
 
 @dataclass
 class Member:
@@ -24,7 +26,8 @@ def first_cause(members: Sequence[Member], host: str) -> InstepError:
     verdict = verdicts[0].text if verdicts else ""
     for member in members:
         if (member.status or 0) < 0 and not member.killed_by_us and not member.failures:
-            name = signal.Signals(-(member.status or 0)).name
+            number = -(member.status or 0)
+            name = _SIGNAL_NAMES.get(number, f"signal {number}")
             hint = " (out of memory?)" if name == "SIGKILL" else ""
             seen = re.search(r", last seen at .*(?=\. It was killed)", verdict)
             where = seen[0] if seen else ""
