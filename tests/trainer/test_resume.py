@@ -376,3 +376,22 @@ def test_the_summary_has_the_last_evaluation_even_after_the_loop():
             (None, None),
             (1, 2),
         ]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("layouts", [(0, 1), (1, 0)], ids=["to channels-last", "from it"])
+def test_a_fused_optimizer_resumes_in_another_memory_layout(kind, layouts):
+    def work(world, folder, epochs, channels_last):
+        images = TensorDataset(torch.randn(8, 2, 3, 3).double(), torch.arange(8) % 3)
+        model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten()).double()
+        if channels_last:
+            model.to(memory_format=torch.channels_last)
+        momentum = {"momentum": 0.9} if kind is torch.optim.SGD else {}
+        optimizer = kind(model.parameters(), 0.1, fused=True, **momentum)
+        loader = instep.Loader(images, 4)
+        trainer = instep.Trainer(world, model, optimizer, cross_entropy, loader, run_dir=folder)
+        return train(trainer, epochs)
+
+    (whole,) = on_all(1, work, "whole", 3, False)
+    on_all(1, work, "broken", 1, layouts[0])
+    assert_close(on_all(2, work, "broken", 3, layouts[1]), whole)

@@ -17,6 +17,7 @@ from instep.run import files
 
 FORMAT = 1
 KEPT = 3
+_CPU = torch.device("cpu")
 _NAME = re.compile(r"(\d+)-step-(\d+)(\.damaged)?")
 _MANIFEST, _SUMS = "manifest.json", "SHA256SUMS"
 
@@ -29,10 +30,16 @@ class Checkpoint:
     manifest: dict[str, Any]
     parts: dict[str, bytes]
 
-    def load(self, name: str) -> Any:
-        """One part, read without running any code that it may hold."""
+    def load(self, name: str, device: torch.device = _CPU) -> Any:
+        """One part, read without running its code. What was on a GPU goes to `device`."""
+
+        def place(storage: Any, saved_on: str) -> Any:
+            return storage if saved_on == "cpu" else storage.to(device=device)
+
         try:
-            return torch.load(BytesIO(self.parts[name]), map_location="cpu", weights_only=True)
+            return torch.load(BytesIO(self.parts[name]), map_location=place, weights_only=True)
+        except torch.OutOfMemoryError:
+            raise
         except (pickle.UnpicklingError, RuntimeError, EOFError):
             raise CheckpointError(
                 f"{self.path / name} holds more than tensors and plain values, so it is refused; "

@@ -91,7 +91,7 @@ class State:
 
     def restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Load everything, and return what was given to `capture` as `progress`."""
-        shared, workers = checkpoint.load(SHARED), checkpoint.load(WORKERS)
+        shared, workers = checkpoint.load(SHARED, self.world.device), checkpoint.load(WORKERS)
         same_layout = len(workers) == self.world.size
         same_layout &= checkpoint.manifest["replicas"] == self.replicas.number
         own, replica = workers[self.world.rank if same_layout else 0], shared
@@ -107,7 +107,7 @@ class State:
             self._load_weights(replica)
             self._load_thawing(shared["thawing"])
             for optimizer, saved in zip(self.optimizers, replica["optimizers"], strict=True):
-                optimizer.load_state_dict(saved)
+                _load_state(optimizer, saved)
         except (RuntimeError, ValueError, IndexError) as error:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this model and optimizer: {error}"
@@ -118,7 +118,7 @@ class State:
         self.passes.load_state_dict(own["passes"], same_layout)
         for name, value in self.users.items():
             if hasattr(value, "load_state_dict"):
-                value.load_state_dict(shared["state"][name])
+                _load_state(value, shared["state"][name])
             else:
                 _refill(value, shared["state"][name])
         rng.restore(own["generators"], self.world.device)
@@ -182,6 +182,18 @@ class Capture:
 
 def _users_state(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
+
+
+def _load_state(live: Any, saved: Any) -> None:
+    live.load_state_dict(saved)
+    if not isinstance(live, Optimizer):
+        return
+    # torch keeps the saved strides, and a fused optimizer reads its state in the parameter's.
+    for parameter, state in live.state.items():
+        for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _refill(live: Any, saved: Any) -> Any:
