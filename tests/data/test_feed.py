@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 import instep
+from instep.data import sources
 from tests.processes import error_on, on_all
 from tests.reference import (
     OneByOne,
@@ -267,3 +268,39 @@ def test_a_batch_of_resident_tensors_may_be_changed_in_place():
     data, model = points(12), mlp()
     batches = [(x.clone(), y) for x, y in in_order(data, 4, epochs=2)]
     assert_close(on_all(2, work), plain_loop(model, sgd(model), loss_fn, batches))
+
+
+def rows_of_a_changing_data_set(world):
+    tensors, model, seen = TensorDataset(torch.arange(4.0)), mlp().to(world.device), []
+    subset = Subset(tensors, [0, 1])
+
+    def loss_fn(model, batch):
+        seen.append(batch[0].tolist())
+        return model[0].bias.sum()
+
+    trainer = instep.Trainer(world, model, sgd(model), loss_fn, instep.Loader(subset, 2))
+    for epoch in trainer.epochs(4):
+        for batch in epoch:
+            trainer.step(batch)
+        if epoch.index == 0:
+            tensors.tensors[0].add_(10)
+        elif epoch.index == 1:
+            tensors.tensors = (torch.arange(20.0, 24.0),)
+        else:
+            subset.indices = [3, 2]
+    return seen
+
+
+def test_tensors_that_change_between_epochs_are_followed():
+    assert on_all(1, rows_of_a_changing_data_set) == [[[0, 1], [10, 11], [20, 21], [23, 22]]]
+
+
+def test_resident_tensors_are_copied_again_only_after_a_change(monkeypatch):
+    monkeypatch.setattr(sources, "_free_memory", lambda device: 4 * 40)
+    resident, changing = sources.Resident(torch.device("meta")), torch.zeros(4)
+    with torch.inference_mode():
+        features = torch.zeros(4)
+    first = resident.copies_of([changing, features])
+    assert first[0].is_meta and resident.copies_of([changing, features]) is first
+    assert resident.copies_of([changing.add_(1), features]) is not first
+    assert resident.copies_of([too_large := torch.zeros(10)])[0] is too_large

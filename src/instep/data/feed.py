@@ -62,9 +62,6 @@ class Feed:
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
         self._dealer = Dealer(micro_batch, world.size, world.rank, least, rotates=not training)
-        if world.device not in loader.prepared and not loader.is_stream:
-            loader.prepared[world.device] = Tensors.of(loader, world.device)
-        self._tensors: Tensors | None = loader.prepared.get(world.device)
         if loader.sharded and (loader.global_batch or 0) < world.size:
             raise UsageError(
                 f"With sharded=True each of the {world.size} workers reads its own stream, so "
@@ -120,14 +117,12 @@ class Feed:
             yield self._dealer(number, start, positions[start:stop])
 
     def _indexed(self, key: tuple[Any, ...], order: Order, skip: int) -> Iterator[Work]:
-        if self._tensors is not None:
+        if tensors := Tensors.of(self.loader, self._world.device):
             # A piece's alignment in memory can change a kernel's bits. Exact mode gives each its
             # own allocation, and otherwise a resume starts at the same block as the first time.
-            steps = 0 if self._world.exact else self._tensors.steps_at_once(order.bounds[:2])
+            steps = 0 if self._world.exact else tensors.steps_at_once(order.bounds[:2])
             plans = self._plans(order, skip - skip % (steps or 1))
-            return islice(
-                self._tensors.load(order.indices, plans, steps), skip % (steps or 1), None
-            )
+            return islice(tensors.load(order.indices, plans, steps), skip % (steps or 1), None)
         samples, plans = Samples(self.loader, key, order.indices), self._plans(order, skip)
         if self.loader.num_workers:
             return in_processes(samples, plans, self.loader.num_workers, self._world.device)

@@ -60,9 +60,7 @@ class Tensors:
         if rows is not None:
             rows = rows.where(rows >= 0, rows + len(dataset))
         if device.type == "cuda":
-            # Most of the memory is left for the model, which has not run yet.
-            fits = sum(t.nbytes for t in tensors if not t.is_cuda) < _free_memory(device) / 4
-            tensors = [tensor.to(device) for tensor in tensors] if fits else tensors
+            tensors = loader.prepared.setdefault(device, Resident(device)).copies_of(tensors)
         return cls(tensors, rows)
 
     def steps_at_once(self, first_batch: Sequence[int]) -> int:
@@ -90,6 +88,24 @@ class Tensors:
 
     def _take(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in self._tensors)
+
+
+class Resident:
+    """A data set's tensors on a GPU where they fit, copied again only once they have changed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stamps: list[tuple[int, int]] = []
+
+    def copies_of(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        stamps = [(id(t), 0 if t.is_inference() else t._version) for t in tensors]
+        if stamps != self._stamps:
+            # Frees the old copies, and holds the originals so that no id is used again.
+            self._stamps, self._originals, self._copies = stamps, tuple(tensors), tensors
+            # Most of the memory is left for the model, which may not have run yet.
+            if sum(t.nbytes for t in tensors if not t.is_cuda) < _free_memory(self._device) / 4:
+                self._copies = [tensor.to(self._device) for tensor in tensors]
+        return self._copies
 
 
 def _free_memory(device: torch.device) -> int:
