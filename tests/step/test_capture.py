@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import instep
+from instep.step.tape import Tape
 from tests import exact_model
 from tests.processes import error_on, on_all, outcome
 from tests.reference import (
@@ -110,3 +111,18 @@ def test_compile_and_capture_exclude_each_other():
         )
 
     assert "Choose one" in error_on(1, work)
+
+
+@pytest.mark.parametrize(
+    ("operation", "obstacle"),
+    [
+        (lambda x: (x * 2 + torch.ones(3, device=x.device)).sum(), None),
+        (lambda x: x * torch.ones(()), "uses a tensor on the CPU (aten.ones.default)"),
+        (lambda x, w=torch.ones(()): x * w, "uses a tensor on the CPU (aten.mul.Tensor)"),  # noqa: B008
+    ],
+)
+def test_a_pass_on_a_device_cannot_be_replayed_if_the_host_computes(operation, obstacle):
+    inputs = torch.ones(3, device="meta")
+    with Tape([inputs], inputs.device) as tape:
+        operation(inputs)
+    assert tape.obstacle == obstacle

@@ -64,13 +64,15 @@ class Capture:
     def _tape(
         self, shape: _Shape, inputs: Sequence[torch.Tensor], differentiate: Callable[[], Result]
     ) -> Result:
-        with Tape(inputs) as tape:
+        # cuDNN tunes its kernels for each thread, and cannot do so while a graph is captured.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, Tape(inputs, self._world.device) as tape:
             values, gradients = differentiate()
         program = tape.program([list(values.values()), gradients])
         shape.tapes += 1
         if tape.obstacle:
             shape.tapes = _MOST_TAPES
-            self._remark(f"the pass reads a tensor's values ({tape.obstacle})")
+            self._remark(f"the pass {tape.obstacle}")
         elif shape.program and shape.program.same_as(program) and shape.names == list(values):
             shape.replay = program.function()
             if self._world.device.type == "cuda":
@@ -83,7 +85,7 @@ class Capture:
         if not self._world.exact:
             return differentiate()
         # Under a tape torch may pick other kernels, and which worker gave up must not matter.
-        with Tape([]):
+        with Tape([], self._world.device):
             return differentiate()
 
     def _remark(self, reason: str) -> None:

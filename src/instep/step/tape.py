@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -48,10 +49,11 @@ def _same(a: Any, b: Any) -> bool:
 class Tape(TorchDispatchMode):
     """Within `with`, operators run as usual and are noted."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
         super().__init__()
-        #: The first operator whose result Python may have looked at, which no replay would do.
+        #: The first thing that the pass did and that no replay would do.
         self.obstacle: str | None = None
+        self._device = device
         self._constants: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         # Held, so that no two of them ever have one id.
@@ -61,6 +63,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
+        self.obstacle = self.obstacle or self._obstacle(operator, args, kwargs, result)
         if operator is _ATEN.detach.default:
             self._names[id(result)] = self._written(args[0])
             self._seen.append(result)
@@ -68,8 +71,6 @@ class Tape(TorchDispatchMode):
             values, like = self._written(result.tolist()), self._written(result.dtype)
             self._add(f"{self._constant(torch.tensor)}({values}, dtype={like})", result)
         else:
-            if _READS_VALUES.intersection(operator.tags) and not _is_gather(operator, args):
-                self.obstacle = self.obstacle or str(operator)
             arguments = [*map(self._written, args)]
             arguments += [f"{name}={self._written(value)}" for name, value in kwargs.items()]
             self._add(
@@ -77,6 +78,19 @@ class Tape(TorchDispatchMode):
                 result,
             )
         return result
+
+    def _obstacle(self, operator: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+        if _READS_VALUES.intersection(operator.tags) and not _is_gather(operator, args):
+            return f"reads a tensor's values ({operator})"
+        if self._device.type == "cpu":
+            return None
+        # A CUDA graph repeats only the device's work. A literal is copied there from the host.
+        leaves = pytree.tree_leaves((args, kwargs, result))
+        if operator is _ATEN.lift_fresh.default or any(
+            isinstance(each, torch.Tensor) and each.is_cpu for each in leaves
+        ):
+            return f"uses a tensor on the CPU ({operator})"
+        return None
 
     def program(self, outputs: Any) -> Program:
         lines = [*self._lines, f"return {self._written(outputs)}"]
