@@ -36,7 +36,7 @@ def weigh(name: str, value: Any, samples: int) -> tuple[torch.Tensor, Count]:
             count = float(count)
         elif isinstance(count, torch.Tensor) and count.numel() == 1:
             # A count on a GPU stays there: reading it would wait for the device.
-            count = count.detach().reshape(()) if count.is_cuda else float(count.detach())
+            count = count.detach().reshape(()).double() if count.is_cuda else float(count.detach())
         else:
             raise UsageError(f"{name} is a Mean whose count is not one number. Add .sum() to it.")
         if mean.numel() != 1:

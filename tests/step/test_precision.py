@@ -75,3 +75,17 @@ def test_an_unknown_precision_is_refused():
         )
 
     assert '"bf16"' in error_on(1, work)
+
+
+def skipped_with_a_half_loss(world):
+    model = nn.Linear(1, 1, bias=False).to(world.device)
+    loader = instep.Loader(TensorDataset(torch.ones(2, 1)), 2)
+    trainer = instep.Trainer(
+        world, model, sgd(model), lambda m, b: m(b[0]).mean(), loader, precision="fp16", run_dir="a"
+    )
+    train(trainer, 3)
+    return [row.get("skipped", False) for row in rows("a")]
+
+
+def test_a_scale_that_a_half_loss_cannot_hold_backs_off():
+    assert on_all(1, skipped_with_a_half_loss) == [[True, False, False]]

@@ -83,6 +83,9 @@ class Backward:
         self._draws = rng.Draws(world.device)
         self._capture = Capture(world, model) if captures else None
         self._captured_scale = precision.scale
+        # A GPU times the exchange itself: the host's wait includes this worker's own queued work.
+        timed = world.device.type == "cuda" and not replica.solitary
+        self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 * timed)]
         #: The names that have a place in the buffer, in an order that the workers agreed on.
         self._listed = {"loss": 0}
 
@@ -106,8 +109,12 @@ class Backward:
         if self._replica.solitary:
             return self._exchange()
         self._notes[flat.TAG] = hash((*place, work.samples)) >> _TAG_BITS & 1
-        with self._replica.calls("step"):
-            return self._exchange()
+        calls, waited = self._replica.calls, self._replica.calls.seconds
+        with calls("step"):
+            outcome = self._exchange()
+        if self._marks:
+            calls.seconds = waited + self._marks[0].elapsed_time(self._marks[1]) / 1000
+        return outcome
 
     def _add(self, piece: Piece, into: Flat, finished: Callable[[int], None] | None) -> None:
         self._draws.seed(self._world.seed, *self._place, piece.number)
@@ -157,7 +164,11 @@ class Backward:
     def _exchange(self) -> Outcome:
         whole = self._flat
         whole.add_notes(self._notes)
+        if self._marks:
+            self._marks[0].record()
         self.summation.exchange()
+        if self._marks:
+            self._marks[1].record()
         check, *header = whole.read()
         notes = header[-len(self._notes) :]
         if not set(notes[flat.TAG]) <= {0, self._replica.size}:
@@ -227,4 +238,6 @@ class Backward:
 def _as_scalar(weight: weighing.Count, like: torch.Tensor) -> torch.Tensor:
     if isinstance(weight, torch.Tensor):
         return weight.to(like.dtype)
+    if like.dtype == torch.float16 and weight > torch.finfo(like.dtype).max:
+        weight = math.inf  # The loss scale then backs off. On a GPU the number would raise.
     return torch.scalar_tensor(weight, dtype=like.dtype, device=like.device)
