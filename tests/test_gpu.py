@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import instep
 from instep.jobs import toy
 from instep.jobs.options import Options
 from tests import exact_model
+from tests.data.test_feed import rows_of_a_changing_data_set
 from tests.processes import error_on, on_all, outcome, summary
 from tests.reference import (
     OneByOne,
@@ -27,6 +30,7 @@ from tests.reference import (
     train,
 )
 from tests.step.test_backward import sequences, token_loss
+from tests.step.test_precision import skipped_with_a_half_loss
 
 
 @functools.cache
@@ -139,6 +143,61 @@ def test_cuda_graphs_keep_dropout_and_batch_norm_as_they_are():
     on_all(1, work, "plain", False, exact=True, device="cuda:0")
     on_all(2, work, "captured", True, exact=True, device="cuda:0")
     assert outcome("captured") == outcome("plain")
+
+
+def test_cuda_graphs_of_convolutions_that_cudnn_tunes(capfd):
+    def work(world, capture):
+        torch.backends.cudnn.benchmark = True
+        images = TensorDataset(torch.randn(32, 2, 5, 5).double(), torch.arange(32) % 3)
+        model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Conv2d(4, 3, 3), nn.Flatten())
+        model, loader = model.to(world.device, torch.float64), instep.Loader(images, 4)
+        return train(
+            instep.Trainer(world, model, adamw(model), cross_entropy, loader, capture=capture)
+        )
+
+    assert_close(on_all(1, work, True), on_all(1, work, False)[0])
+    assert "not captured" not in capfd.readouterr().err
+
+
+def test_a_pass_with_a_literal_runs_without_a_graph(capfd):
+    def loss_fn(model, batch):
+        return cross_entropy(model, batch) * torch.tensor(2.0, device=batch[0].device)
+
+    results = on_all(1, lambda world: trained(world, points(63), loss_fn, capture=True))
+    assert_close(results, expected(points(63), loss_fn))
+    assert "uses a tensor on the CPU" in capfd.readouterr().err
+
+
+def test_a_scale_that_a_half_loss_cannot_hold_backs_off():
+    assert on_all(1, skipped_with_a_half_loss) == [[True, False, False]]
+
+
+def test_resident_tensors_follow_the_data_set():
+    assert on_all(1, rows_of_a_changing_data_set) == [[[0, 1], [10, 11], [20, 21], [23, 22]]]
+
+
+def test_the_users_state_resumes_where_it_was():
+    def work(world):
+        model, state = mlp().to(world.device), {}
+        loader, options = instep.Loader(points(8), 4), {"run_dir": "run", "state": {"s": state}}
+        trainer = instep.Trainer(world, model, adamw(model), cross_entropy, loader, **options)
+        restored = {name: value.device.type for name, value in state.items()}
+        state.update(host=torch.ones(1), card=torch.ones(1, device=world.device))
+        train(trainer, 1)
+        return restored
+
+    assert on_all(1, work) == [{}]
+    assert on_all(1, work) == [{"host": "cpu", "card": "cuda"}]
+    assert on_all(1, work, device="cpu") == [{"host": "cpu", "card": "cpu"}]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_tensors_arrive_on_the_cpu_for_their_sender_too(workers):
+    def work(world):
+        mine = torch.ones(1, device=world.device)
+        return {each.device.type for each in [*world.gather(mine), world.broadcast(mine)]}
+
+    assert on_all(workers, work, device="cuda:0") == [{"cpu"}] * workers
 
 
 def test_a_job_learns():

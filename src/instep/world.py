@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from instep import hardware, rng
+from instep.comm.group import as_received
 from instep.comm.joining import Job, join
 from instep.errors import UsageError, notice, whole_number
 
@@ -54,11 +55,15 @@ class World:
 
     def broadcast(self, obj: T) -> T:
         """Worker 0's `obj`. Tensors arrive on the CPU. Every worker must call it."""
-        return self.group.broadcast("broadcast", obj)
+        return self.group.broadcast("broadcast", self._off_the_gpu(obj) if self.is_main else obj)
 
     def gather(self, obj: T) -> list[T]:
         """Every worker's `obj`, by rank. Tensors arrive on the CPU. Every worker must call it."""
-        return self.group.gather("gather", obj)
+        return self.group.gather("gather", self._off_the_gpu(obj) if self.size == 1 else obj)
+
+    def _off_the_gpu(self, obj: T) -> T:
+        """For an object that stays in this process, which must look like one that travelled."""
+        return as_received(obj) if self.device.type == "cuda" else obj
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

@@ -60,6 +60,11 @@ def _pickled(value: Any) -> bytes:
     return stream.getvalue()
 
 
+def as_received(value: Any) -> Any:
+    """A copy of `value` as another worker would get it."""
+    return pickle.loads(_pickled(value))
+
+
 def _as_tensor(data: bytes, length: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
 
