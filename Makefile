@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-cluster lint bench
 
+# On the CPU, since two workers would need two GPUs.
 demo: $(VENV)/.demo
-	$(BIN)/instep run -w 2 examples/digits.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/instep run -w 2 examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest

@@ -97,7 +97,7 @@ def too_few_gpus(workers: int, gpus: int, host: str) -> UsageError:
     return UsageError(
         f"{workers} GPU worker{'s' * (workers != 1)} asked for, but {host} has {gpus} "
         f"GPU{'s' * (gpus != 1)}. Start at most one worker a GPU, or train on the CPU "
-        '(-w N --device cpu, or init(device="cpu")).'
+        '(-w N --device cpu, init(device="cpu"), or an empty CUDA_VISIBLE_DEVICES).'
     )
 
 
