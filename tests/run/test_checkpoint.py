@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -170,3 +171,15 @@ def test_a_second_job_in_the_same_folder_is_refused(unbroken):
     Path("go").touch()
     first.finish()
     assert outcome("run") == unbroken(20)
+
+
+def test_tensors_that_were_saved_on_a_gpu_resume_without_one():
+    def as_on_a_gpu(world):
+        with mock.patch("torch.serialization.location_tag", return_value="cuda:3"):
+            training(world, 2)
+
+    on_all(1, as_on_a_gpu, exact=True)
+    assert b"cuda:3" in max(Path("run/checkpoints").glob("*/shared.pt")).read_bytes()
+    on_all(1, training, exact=True)
+    on_all(1, exact_model.train, "whole", 3, exact=True)
+    assert outcome("run") == outcome("whole")
