@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def open_mpi(workers):
     if program is None:
         pytest.skip("Open MPI's mpirun.openmpi is not installed")
     as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    return [program, *as_root, "--oversubscribe", "-n", workers]
+    # Two mpiruns race to make and remove the session folder that they would otherwise share.
+    session = ["--mca", "orte_tmpdir_base", tempfile.mkdtemp(prefix="mpi-", dir=Path.cwd())]
+    return [program, *as_root, *session, "--oversubscribe", "-n", workers]
 
 
 def mpich(workers):

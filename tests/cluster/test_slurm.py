@@ -26,7 +26,7 @@ def test_other_launchers_inside_an_allocation(slurm, unbroken):
         "set -e\n"
         f"srun -N2 -n2 sh -c 'torchrun --nnodes 2 --node-rank $SLURM_NODEID --nproc-per-node 1 "
         f"--master-addr {slurm.address} {module} torchrun'\n"
-        f"mpirun.openmpi --allow-run-as-root {MODEL} mpirun\n"
+        f"mpirun.openmpi --allow-run-as-root --mca orte_tmpdir_base $PWD {MODEL} mpirun\n"
         f"srun -N2 -n2 {' '.join(INSTEP)} run -n 2 -w 2 {module} instep\n"
     )
     status = Running(*slurm("sbatch", "--wait", "-N2", "-n3", "-o", "log", "job.sh")).process.wait()
