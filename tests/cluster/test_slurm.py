@@ -18,6 +18,7 @@ def test_srun(slurm, unbroken):
     assert outcome("one") == outcome("two") == unbroken()
 
 
+@pytest.mark.timeout(600)  # Four jobs in turn, whose processes each import torch.
 def test_other_launchers_inside_an_allocation(slurm, unbroken):
     module = "-m tests.exact_model"
     Path("job.sh").write_text(
