@@ -1,0 +1,61 @@
+"""Run folders that release 4b6566c wrote, resumed by today's code. Never regenerate them.
+
+`stopped` is `tests.release.program` on two workers after 4 steps, and `unbroken` has the release's
+result after 11.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import instep
+from instep.report import page
+from tests.processes import rows, summary
+from tests.reference import assert_close
+from tests.release import program
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "4b6566c"
+
+
+@pytest.mark.parametrize(
+    ("mode", "workers"), [*((mode, 2) for mode in program.MODES), ("exact", 3)]
+)
+def test_a_released_run_resumes_to_the_releases_own_result(mode, workers, capfd):
+    shutil.copytree(FIXTURES / mode / "stopped", "run")
+    instep.launch(program.train, mode, "run", 11, workers=workers)
+    assert "resuming at step 4 " in capfd.readouterr().err
+    unbroken = FIXTURES / mode / "unbroken"
+    assert_close([torch.load("run/model.pt")], torch.load(unbroken / "model.pt"))
+    assert rows("run") == [pytest.approx(row, abs=1e-9) for row in rows(unbroken)]
+    assert summary("run")["samples"] == 99
+
+
+def structure(value):
+    if isinstance(value, dict):
+        return {key: structure(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [structure(item) for item in value]
+    return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else type(value)
+
+
+def structure_of(folder):
+    files = {str(path.relative_to(folder)): path for path in Path(folder).rglob("[!.]*.*")}
+    readers = {".pt": torch.load, ".json": lambda path: json.loads(path.read_text())}
+    return {
+        name: structure(readers[path.suffix](path)) if path.suffix in readers else None
+        for name, path in files.items()
+    }
+
+
+@pytest.mark.parametrize("mode", program.MODES)
+def test_todays_run_folder_has_the_releases_files_and_keys(mode):
+    instep.launch(program.train, mode, "run", 4)
+    assert structure_of("run") == structure_of(FIXTURES / mode / "stopped")
+
+
+def test_a_released_run_has_a_report():
+    shutil.copytree(FIXTURES / "diloco" / "stopped", "run")
+    assert summary("run")["fingerprint"][:16] in page.write([Path("run")]).read_text()
