@@ -36,8 +36,11 @@ def test_a_wrong_sum_is_found():
         world = instep.init()
         channel = world.group.channel("doctor")
         if world.rank == 1:
-            add = channel.fold
-            channel.fold = lambda pieces, *rest: (add(pieces, *rest), pieces[0][7].add_(1))
+            add = channel.reduce_with
+            channel.reduce_with = lambda tensors, *rest: (
+                add(tensors, *rest),
+                tensors[0][7].add_(1),
+            )
         examine(None, 60)
 
     with pytest.raises(instep.MismatchError, match="wrong sum on worker 1"):

@@ -80,7 +80,7 @@ def test_counts_that_stay_on_the_device():
 def test_nccl_between_two_gpus(gpus):
     if gpus < 2:
         pytest.skip("there is only one GPU")
-    assert on_all(2, lambda world: (world.group.fabric.backend, world.device.index)) == [
+    assert on_all(2, lambda world: (world.group.transport.backend, world.device.index)) == [
         ("nccl", 0),
         ("nccl", 1),
     ]

@@ -3,32 +3,32 @@ import math
 import pytest
 
 from instep import UsageError
-from instep.hardware import Seat, assign_gpus, cores_for, cpu_quota, workers_by_host
+from instep.hardware import Resources, assign_gpus, cores_for, cpu_quota, workers_by_host
 
 
-def seat(machine="m", cpus=(0, 1), gpus=(), host=None):
-    return Seat(machine, machine, host or machine, list(cpus), len(cpus), list(gpus))
+def worker(machine="m", cpus=(0, 1), gpus=(), host=None):
+    return Resources(machine, machine, host or machine, list(cpus), len(cpus), list(gpus))
 
 
 def test_cores_are_shared_only_by_workers_that_may_run_on_them():
-    assert cores_for(0, [seat(), seat()]) == 1
-    assert cores_for(0, [seat(cpus=[0, 1]), seat(cpus=[2, 3])]) == 2
-    assert cores_for(0, [seat("a"), seat("b")]) == 2
-    assert cores_for(0, [seat(host="one"), seat(host="two")]) == 1
+    assert cores_for(0, [worker(), worker()]) == 1
+    assert cores_for(0, [worker(cpus=[0, 1]), worker(cpus=[2, 3])]) == 2
+    assert cores_for(0, [worker("a"), worker("b")]) == 2
+    assert cores_for(0, [worker(host="one"), worker(host="two")]) == 1
 
 
 def test_hosts_may_hold_ranks_that_are_not_consecutive():
-    assert workers_by_host([seat("a"), seat("b"), seat("a")]) == [[0, 2], [1]]
+    assert workers_by_host([worker("a"), worker("b"), worker("a")]) == [[0, 2], [1]]
 
 
 def test_each_worker_gets_a_gpu_of_its_own():
-    assert assign_gpus([seat(gpus="xy"), seat(gpus="xy"), seat("other", gpus="zw")]) == [0, 1, 0]
-    assert assign_gpus([seat(gpus="x"), seat(gpus="y")]) == [0, 0]
+    assert assign_gpus([worker(gpus="xy")] * 2 + [worker("other", gpus="zw")]) == [0, 1, 0]
+    assert assign_gpus([worker(gpus="x"), worker(gpus="y")]) == [0, 0]
 
 
 def test_more_workers_than_gpus_names_both_numbers():
     with pytest.raises(UsageError, match="3 GPU workers asked for, but m has 2 GPUs"):
-        assign_gpus([seat(gpus="xy")] * 3)
+        assign_gpus([worker(gpus="xy")] * 3)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""The library's errors, and the one way it speaks on standard error."""
+"""The library's errors, and its notes on standard error."""
 
 import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class InstepError(Exception):
@@ -34,7 +34,26 @@ class WorkerError(InstepError):
 
 
 class WorkerLost(WorkerError):
-    """A worker whose connection closed or fell silent without a word from it."""
+    """A worker whose connection closed or went silent before it reported any failure."""
+
+
+class Verdict(NamedTuple):
+    """Why the watchdog ended a job. The launcher reads the fields, and the user the text."""
+
+    text: str
+    lost: bool = False
+    #: The last known line of a worker whose process ended.
+    died_at: str | None = None
+    #: The description of the exception that a worker raised.
+    exception: str | None = None
+
+
+class JobFailed(WorkerError):
+    """The watchdog's verdict, as an exception."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.text)
+        self.verdict = verdict
 
 
 def notice(text: str) -> None:

@@ -22,8 +22,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where one worker sits."""
+class Resources:
+    """What one worker runs on."""
 
     name: str
     #: Equal for workers that compete for the same cores.
@@ -37,7 +37,7 @@ class Seat:
     gpus: list[str]
 
 
-def my_seat(host_index: int | None, gpus: list[str]) -> Seat:
+def local_resources(host_index: int | None, gpus: list[str]) -> Resources:
     name = socket.gethostname()
     machine, network, cpus = name, 0, list(range(os.cpu_count() or 1))
     if LINUX:
@@ -47,7 +47,7 @@ def my_seat(host_index: int | None, gpus: list[str]) -> Seat:
     logical = psutil.cpu_count() or 1
     physical_share = (psutil.cpu_count(logical=False) or logical) / logical
     cores = min(len(cpus) * physical_share, cpu_quota(Path("/sys/fs/cgroup")))
-    return Seat(name, machine, f"{machine}/{network}/{host_index}", cpus, cores, gpus)
+    return Resources(name, machine, f"{machine}/{network}/{host_index}", cpus, cores, gpus)
 
 
 def cpu_quota(cgroup: Path) -> float:
@@ -60,35 +60,35 @@ def cpu_quota(cgroup: Path) -> float:
     return math.inf
 
 
-def cores_for(rank: int, seats: Sequence[Seat]) -> float:
+def cores_for(rank: int, workers: Sequence[Resources]) -> float:
     """A worker's cores, divided among the workers that may run on any of them."""
-    mine = seats[rank]
+    mine = workers[rank]
     cpus = set(mine.cpus)
-    rivals = sum(s.machine == mine.machine and not cpus.isdisjoint(s.cpus) for s in seats)
-    return mine.cores / rivals
+    sharers = sum(w.machine == mine.machine and not cpus.isdisjoint(w.cpus) for w in workers)
+    return mine.cores / sharers
 
 
-def workers_by_host(seats: Sequence[Seat]) -> list[list[int]]:
+def workers_by_host(workers: Sequence[Resources]) -> list[list[int]]:
     hosts: dict[str, list[int]] = {}
-    for rank, seat in enumerate(seats):
-        hosts.setdefault(seat.host, []).append(rank)
+    for rank, worker in enumerate(workers):
+        hosts.setdefault(worker.host, []).append(rank)
     return list(hosts.values())
 
 
-def assign_gpus(seats: Sequence[Seat]) -> list[int]:
+def assign_gpus(workers: Sequence[Resources]) -> list[int]:
     """For each worker, the index among its visible GPUs of one that no other worker takes.
 
     This covers workers that all see every GPU, and those that the launcher gave one each.
     """
     taken: set[tuple[str, str]] = set()
     indices = []
-    for seat in seats:
-        free = [i for i, gpu in enumerate(seat.gpus) if (seat.machine, gpu) not in taken]
+    for worker in workers:
+        free = [i for i, gpu in enumerate(worker.gpus) if (worker.machine, gpu) not in taken]
         if not free:
-            neighbours = [s for s in seats if s.machine == seat.machine]
-            gpus = {gpu for s in neighbours for gpu in s.gpus}
-            raise too_few_gpus(len(neighbours), len(gpus), seat.name)
-        taken.add((seat.machine, seat.gpus[free[0]]))
+            neighbours = [w for w in workers if w.machine == worker.machine]
+            gpus = {gpu for w in neighbours for gpu in w.gpus}
+            raise too_few_gpus(len(neighbours), len(gpus), worker.name)
+        taken.add((worker.machine, worker.gpus[free[0]]))
         indices.append(free[0])
     return indices
 

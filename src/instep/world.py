@@ -29,7 +29,7 @@ class World:
         self.seed, self.exact, self.device = seed, exact, device
         self.rank, self.size = job.group.index, job.group.size
         #: The ranks of each host's workers.
-        self.hosts = job.group.fabric.hosts
+        self.hosts = job.group.transport.hosts
         neighbours = next(host for host in self.hosts if self.rank in host)
         self.local_rank, self.local_size = neighbours.index(self.rank), len(neighbours)
         self.is_main = self.rank == 0
@@ -74,10 +74,10 @@ class World:
         """
         turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
         for earlier in range(turn):
-            self.group.gather(f"main_first (turn {earlier + 1})", patient=True)
+            self.group.gather(f"main_first (turn {earlier + 1})", unlimited=True)
         yield
         for later in range(turn, 2):
-            self.group.gather(f"main_first (turn {later + 1})", patient=True)
+            self.group.gather(f"main_first (turn {later + 1})", unlimited=True)
 
     def arithmetic(self) -> dict[str, Any]:
         """What decides the bits that this worker computes, besides the program. Local."""
@@ -122,9 +122,9 @@ def init(
     _set_deterministic(exact)
     if _job is None:
         _job = join(wanted, timeout)
-        if _job.group.fabric.device.type == "cpu":
+        if _job.group.transport.device.type == "cpu":
             hardware.keep_freed_memory()
-    joined = _job.group.fabric.device
+    joined = _job.group.transport.device
     if wanted is not None and wanted.type != joined.type:
         raise UsageError(f"This process has joined on {joined}. Restart it to use {wanted}.")
     _job.group.require_same("init", {"init's seed": seed, "init's exact": exact})
@@ -155,7 +155,7 @@ def _default_threads(world: World) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return max(1, int(hardware.cores_for(world.rank, world.job.seats)))
+    return max(1, int(hardware.cores_for(world.rank, world.job.resources)))
 
 
 def _set_deterministic(exact: bool) -> None:

@@ -10,7 +10,7 @@ from tests.processes import on_all
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_sums_and_folds_of_any_length(workers, transport):
+def test_sums_and_reductions_of_any_length(workers, transport):
     counts = [2, 1, 3][:workers]
 
     def weighted(parts, out):
@@ -25,9 +25,9 @@ def test_sums_and_folds_of_any_length(workers, transport):
                 channel.wait()
                 assert torch.equal(tensor, ramp * sum(range(1, workers + 1)))
             first = sum(counts[: world.rank])
-            pieces = [ramp + first + piece for piece in range(counts[world.rank])]
-            channel.fold(pieces, counts, weighted)
-            assert torch.equal(pieces[0], sum((ramp + i) * (i + 1) for i in range(sum(counts))))
+            tensors = [ramp + first + index for index in range(counts[world.rank])]
+            channel.reduce_with(tensors, counts, weighted)
+            assert torch.equal(tensors[0], sum((ramp + i) * (i + 1) for i in range(sum(counts))))
         return True
 
     assert on_all(workers, work) == [True] * workers

@@ -267,7 +267,7 @@ def test_a_signal_stops_replicas_inside_a_round():
                 os.kill(os.getpid(), signal.SIGTERM)
             if signals and trainer.steps > 2:
                 # Stand still until the watchdogs have agreed, however busy the machine is.
-                wait_until(lambda: world.job.watchdog._appointments or trainer.steps > 3)
+                wait_until(lambda: world.job.watchdog._scheduled or trainer.steps > 3)
 
         model, loader = mlp(), instep.Loader(points(200), 4)
         trainer = instep.Trainer(

@@ -14,8 +14,8 @@ import click
 from instep import hardware
 from instep.comm import network
 from instep.errors import InstepError, UsageError, notice
+from instep.launcher.pickling import pickled
 from instep.launcher.server import Server
-from instep.launcher.shipping import ship
 from instep.launcher.supervisor import Plan, supervise
 from instep.topology import Address, detect, refuse_unused_allocation
 from instep.tracebacks import describe
@@ -175,9 +175,9 @@ def start(
         if plan.hosts < plan.most_hosts:
             from instep.launcher.elastic import supervise_elastic  # It imports torch.
 
-            outcome = supervise_elastic(server, plan, ship(target))
+            outcome = supervise_elastic(server, plan, pickled(target))
         else:
-            outcome = supervise(server, plan, ship(target))
+            outcome = supervise(server, plan, pickled(target))
     if outcome.error is not None:
         raise outcome.error
     sys.exit(outcome.status)

@@ -13,6 +13,7 @@ import click
 from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, start
 from instep.cli.results import predict, report
 from instep.cli.train import train
+from instep.comm import watchdog
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.worker import Script
 from instep.topology import detect
@@ -70,17 +71,13 @@ def main() -> None:
     try:
         instep(prog_name="instep")
     except InstepError as error:
-        if _watchdog_speaks():
+        if watchdog.reports_errors():
             raise
-        # Under another launcher every worker finds the same mistake, and one telling is enough.
+        # Under another launcher every worker finds the same mistake, and rank 0 reports it.
         if isinstance(error, UsageError) and _rank():
             time.sleep(2)
         notice(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
-
-
-def _watchdog_speaks() -> bool:
-    return getattr(sys.excepthook, "__module__", "") == "instep.comm.watchdog"
 
 
 def _rank() -> int:

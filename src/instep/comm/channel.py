@@ -1,4 +1,4 @@
-"""A channel carries one kind of exchange, so workers that are out of step never mix two kinds."""
+"""Tensor collectives. Each purpose has its own channel, so workers out of step never mix two."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-#: Adds slices of every worker's pieces, given in worker order, into its second argument.
+#: Adds slices of every worker's tensors, given in worker order, into its second argument.
 Combine = Callable[[Sequence[torch.Tensor], torch.Tensor], None]
 
 BUCKET_BYTES = 4 << 20
@@ -17,7 +17,7 @@ class Channel(Protocol):
 
     name: str
     bytes_sent: int
-    #: How much of the gradient to hand over at a time while the backward pass goes on.
+    #: The size of the gradient buckets that are sent during the backward pass.
     bucket_bytes: int
 
     def start_sum(self, tensor: torch.Tensor) -> None:
@@ -26,13 +26,15 @@ class Channel(Protocol):
     def wait(self) -> None:
         """Complete the sums that were begun."""
 
-    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
-        """Replace `pieces[0]` by the combination of all pieces; member i has `counts[i]`."""
+    def reduce_with(
+        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
+    ) -> None:
+        """Replace `tensors[0]` by the combination of all tensors; member i has `counts[i]`."""
 
     def close(self) -> None: ...
 
 
-class Alone:
+class LocalChannel:
     """The channel of a group of one."""
 
     name = "nothing, as there is one worker"
@@ -45,8 +47,10 @@ class Alone:
     def wait(self) -> None:
         pass
 
-    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
-        assert len(pieces) == 1, "a lone worker owns the whole tree"
+    def reduce_with(
+        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
+    ) -> None:
+        assert len(tensors) == 1, "a lone worker owns the whole tree"
 
     def close(self) -> None:
         pass
@@ -55,9 +59,9 @@ class Alone:
 class TorchChannel:
     """Through a process group of its own: NCCL between GPUs, and gloo otherwise."""
 
-    # Elements of each piece that `fold` moves at a time, which bounds its spare memory.
-    _FOLD_CHUNK = 1 << 22
-    # Up to here latency outweighs bytes, so every member gathers all pieces in one go.
+    # Elements of each tensor that `reduce_with` moves at a time, which bounds its spare memory.
+    _CHUNK = 1 << 22
+    # Up to here latency outweighs bytes, so every member gathers all tensors in one go.
     _SMALL_BYTES = 1 << 16
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
@@ -75,19 +79,21 @@ class TorchChannel:
         while self._pending:
             self._pending.pop(0).wait()
 
-    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
-        if pieces[0].nbytes * sum(counts) <= self._SMALL_BYTES:
-            mine = torch.stack(list(pieces))
-            combine(self.trade([mine] * self.size, counts).unbind(), pieces[0])
+    def reduce_with(
+        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
+    ) -> None:
+        if tensors[0].nbytes * sum(counts) <= self._SMALL_BYTES:
+            mine = torch.stack(list(tensors))
+            combine(self.all_to_all([mine] * self.size, counts).unbind(), tensors[0])
             return
-        # Each member combines one slice of all pieces, and then hands its slice round.
-        for chunks in zip(*(piece.split(self._FOLD_CHUNK) for piece in pieces), strict=True):
+        # Each member combines one slice of all tensors, and then sends its slice to the others.
+        for chunks in zip(*(tensor.split(self._CHUNK) for tensor in tensors), strict=True):
             slices = torch.stack(chunks).tensor_split(self.size, dim=1)
             total = torch.empty_like(slices[self.index][0])
-            combine(self.trade(slices, counts, total.shape).unbind(), total)
-            chunks[0].copy_(self.trade([total] * self.size, [s.shape[1] for s in slices]))
+            combine(self.all_to_all(slices, counts, total.shape).unbind(), total)
+            chunks[0].copy_(self.all_to_all([total] * self.size, [s.shape[1] for s in slices]))
 
-    def trade(
+    def all_to_all(
         self,
         outgoing: Sequence[torch.Tensor],
         rows: Sequence[int],

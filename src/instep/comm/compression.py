@@ -1,8 +1,8 @@
 """Sums over a slow link in fewer bytes, with error feedback.
 
 What rounding drops is kept and added to the next sum, so it is delayed and not lost (Seide et
-al., 2014; Karimireddy et al., 2019). Each member adds up one slice at full precision and hands
-it round, so the error does not grow with the number of members.
+al., 2014; Karimireddy et al., 2019). Each member adds up one slice at full precision and sends
+it to the others, so the error does not grow with the number of members.
 """
 
 import torch
@@ -40,18 +40,18 @@ class Compressor:
     def sum(self, tensor: torch.Tensor) -> None:
         """Replace `tensor` by nearly its sum over the members, the same on all of them."""
         kind, channel = self._kind, self._channel
-        owed = self.residual.add_(tensor).tensor_split(channel.size)
-        outgoing = [encode(part, kind) for part in owed]
-        for part, sent in zip(owed, outgoing, strict=True):
+        parts = self.residual.add_(tensor).tensor_split(channel.size)
+        outgoing = [encode(part, kind) for part in parts]
+        for part, sent in zip(parts, outgoing, strict=True):
             part.sub_(decode(sent, kind, len(part)))
-        mine, lengths = owed[channel.index], [len(sent) for sent in outgoing]
-        incoming = channel.trade(outgoing, [lengths[channel.index]] * channel.size)
+        mine, lengths = parts[channel.index], [len(sent) for sent in outgoing]
+        incoming = channel.all_to_all(outgoing, [lengths[channel.index]] * channel.size)
         total = torch.stack(
             [decode(part, kind, len(mine)) for part in incoming.tensor_split(channel.size)]
         ).sum(0)
         result = encode(total, kind)
         mine.add_(total - decode(result, kind, len(mine)))
-        results = channel.trade([result] * channel.size, lengths).split(lengths)
+        results = channel.all_to_all([result] * channel.size, lengths).split(lengths)
         for part, received in zip(tensor.tensor_split(channel.size), results, strict=True):
             part.copy_(decode(received, kind, len(part)))
         # A step that is skipped for a NaN must not pass it on to the next.

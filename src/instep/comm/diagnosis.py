@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from instep.errors import name_workers
+from instep.errors import Verdict, name_workers
 
 #: Seconds between a worker's reports.
-BEAT = 0.5
+HEARTBEAT = 0.5
 EXIT = "exit"
 
 
@@ -17,15 +17,15 @@ class Call(NamedTuple):
     ordinal: int = 0
     #: Empty between calls.
     name: str = ""
-    #: It may wait for any length of time.
-    patient: bool = False
+    #: It has no timeout.
+    unlimited: bool = False
     #: It is part of the sequence, so the others' call with this ordinal must have this name.
     shared: bool = True
 
 
 @dataclass
-class View:
-    """One worker, as another last heard of it."""
+class WorkerStatus:
+    """What a worker last reported."""
 
     rank: int
     host: str
@@ -38,15 +38,15 @@ class View:
     def __str__(self) -> str:
         return f"worker {self.rank} on {self.host}"
 
-    def hear(self, call: Call, line: str) -> None:
+    def update(self, call: Call, line: str) -> None:
         if call != self.call:
             self.unchanged = 0.0
         self.call, self.line, self.unheard = call, line, 0.0
 
     def age(self, seconds: float) -> None:
         # Capped, so that a job that was suspended as a whole does not time out on waking.
-        self.unchanged += min(seconds, 2 * BEAT)
-        self.unheard += min(seconds, 2 * BEAT)
+        self.unchanged += min(seconds, 2 * HEARTBEAT)
+        self.unheard += min(seconds, 2 * HEARTBEAT)
 
 
 class Finding(NamedTuple):
@@ -74,33 +74,32 @@ def different_calls(places: Sequence[tuple[int, str, str]]) -> str:
     return "\n".join(["The workers made different calls:", *rows[:8], remedy])
 
 
-def lost(view: View, closed: bool) -> str:
+def lost(worker: WorkerStatus, closed: bool) -> Verdict:
+    seen = f"last seen at {worker.line}"
     if closed:
-        return (
-            f"{view} died, last seen at {view.line}. It was killed (out of memory?) or crashed "
-            "outside Python."
-        )
-    return f"{view} cannot be reached, last seen at {view.line}. Its host or the link is down."
+        text = f"{worker} died, {seen}. It was killed (out of memory?) or crashed outside Python."
+        return Verdict(text, lost=True, died_at=worker.line)
+    return Verdict(f"{worker} cannot be reached, {seen}. Its host or the link is down.", lost=True)
 
 
-def diagnose(views: Sequence[View], timeout: float) -> Finding | None:
-    waiting = [view for view in views if view.call.name]
-    in_sequence = [view for view in waiting if view.call.shared]
+def diagnose(workers: Sequence[WorkerStatus], timeout: float) -> Finding | None:
+    waiting = [worker for worker in workers if worker.call.name]
+    in_sequence = [worker for worker in waiting if worker.call.shared]
     names: dict[int, str] = {}
-    for view in in_sequence:
-        ordinal = view.call.ordinal
-        differs = names.setdefault(ordinal, view.call.name) != view.call.name
+    for worker in in_sequence:
+        ordinal = worker.call.ordinal
+        differs = names.setdefault(ordinal, worker.call.name) != worker.call.name
         # The moment's delay lets the other workers' reports come in, for a whole list.
-        if differs and min(v.unchanged for v in in_sequence) >= 1.5 * BEAT:
-            places = [(v.rank, v.call.name, v.line) for v in in_sequence]
+        if differs and min(w.unchanged for w in in_sequence) >= 1.5 * HEARTBEAT:
+            places = [(w.rank, w.call.name, w.line) for w in in_sequence]
             return Finding(different_calls(places), True, ordinal)
 
-    silent = [view for view in views if view.unheard > min(6 * BEAT, timeout / 3)]
-    waiting = [view for view in waiting if view not in silent]
-    longest = max(waiting, key=lambda view: view.unchanged, default=None)
+    silent = [worker for worker in workers if worker.unheard > min(6 * HEARTBEAT, timeout / 3)]
+    waiting = [worker for worker in waiting if worker not in silent]
+    longest = max(waiting, key=lambda worker: worker.unchanged, default=None)
     if longest is None or longest.unchanged < warning_time(timeout):
         return None
-    late = [v for v in views if not v.call.name and v.call.ordinal < longest.call.ordinal]
+    late = [w for w in workers if not w.call.name and w.call.ordinal < longest.call.ordinal]
     if silent:
         cause = f"{silent[0]} does not answer (stopped, or frozen), last seen at {silent[0].line}"
     elif late:
@@ -108,13 +107,13 @@ def diagnose(views: Sequence[View], timeout: float) -> Finding | None:
         cause = f"{late[0]}{others} is stuck or slow at {late[0].line}"
     else:
         cause = "every worker is in the exchange, but it does not end: check the link"
-    fatal = longest.unchanged >= timeout and not longest.call.patient
+    fatal = longest.unchanged >= timeout and not longest.call.unlimited
     where = "at the end of the script"
     if longest.call.name != EXIT:
         where = f"in {longest.call.name} at {longest.line}"
     text = f"{cause}.\n  Worker {longest.rank} has waited {longest.unchanged:.0f} s {where}."
     if fatal:
         text += "\n  If that much time is normal, raise init(timeout=...)."
-    elif longest.call.patient:
+    elif longest.call.unlimited:
         text += "\n  This wait has no time limit: if that work is long, nothing is wrong."
     return Finding(text, fatal, longest.call.ordinal)

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from io import BytesIO
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep.comm.channel import Alone, Channel, TorchChannel
+from instep.comm.channel import Channel, LocalChannel, TorchChannel
 from instep.comm.diagnosis import different_calls
 from instep.comm.shared_memory import SharedMemoryChannel
 from instep.comm.watchdog import Calls
@@ -23,12 +24,12 @@ from instep.tracebacks import user_line
 # The watchdog enforces the user's timeout. This one only has to fit in gloo's milliseconds.
 _NEVER = timedelta(days=24)
 # Most objects fit in the first exchange, which has this many bytes from each worker.
-_ENVELOPE = 1024
+_FIRST_BYTES = 1024
 
 
 @dataclass
-class Fabric:
-    """What all groups of one worker share."""
+class Transport:
+    """One worker's place in the job and its open channels, which all of its groups share."""
 
     rank: int
     hosts: list[list[int]]
@@ -72,14 +73,14 @@ def _as_tensor(data: bytes, length: int) -> torch.Tensor:
 class Group:
     """This worker's part of a partition of the job. All workers make their groups together."""
 
-    def __init__(self, fabric: Fabric, partition: Sequence[Sequence[int]]) -> None:
-        self.fabric, self.calls = fabric, fabric.calls
+    def __init__(self, transport: Transport, partition: Sequence[Sequence[int]]) -> None:
+        self.transport, self.calls = transport, transport.calls
         self._partition = tuple(tuple(part) for part in partition)
-        self.members = next(part for part in self._partition if fabric.rank in part)
-        self.size, self.index = len(self.members), self.members.index(fabric.rank)
+        self.members = next(part for part in self._partition if transport.rank in part)
+        self.size, self.index = len(self.members), self.members.index(transport.rank)
         #: Every worker of the job is a group of one, so there is nobody to wait for.
-        self.solitary = all(len(part) == 1 for part in self._partition)
-        self._control = None if self.solitary else self._process_group("gloo")
+        self.singleton = all(len(part) == 1 for part in self._partition)
+        self._control = None if self.singleton else self._process_group("gloo")
 
     def _process_group(self, backend: str) -> dist.ProcessGroup:
         with self.calls("connecting"):
@@ -88,13 +89,17 @@ class Group:
         assert isinstance(mine, dist.ProcessGroup)
         return mine
 
-    def gather(self, call: str, value: Any = None, patient: bool = False) -> list[Any]:
+    def call(self, name: str) -> AbstractContextManager[None]:
+        """Mark a block in which this worker waits for the other members."""
+        return nullcontext() if self.singleton else self.calls(name)
+
+    def gather(self, call: str, value: Any = None, unlimited: bool = False) -> list[Any]:
         """Every member's value, in order. Raises on all if they are not all making `call`."""
-        if self.solitary:
+        if self.singleton:
             return [value]
-        with self.calls(call, patient):
-            letters = self._gather_bytes(_pickled((call, value)))
-            calls, values = zip(*map(pickle.loads, letters), strict=True)
+        with self.calls(call, unlimited):
+            messages = self._gather_bytes(_pickled((call, value)))
+            calls, values = zip(*map(pickle.loads, messages), strict=True)
             if len(set(calls)) > 1:
                 lines = self._gather_bytes(user_line(sys._getframe()).encode())
                 places = zip(self.members, calls, map(bytes.decode, lines), strict=True)
@@ -103,7 +108,7 @@ class Group:
 
     def broadcast(self, call: str, value: Any, source: int = 0) -> Any:
         """Member `source`'s value, which may be large."""
-        if self.solitary:
+        if self.singleton:
             return value
         with self.calls(call):
             data = _pickled(value) if self.index == source else b""
@@ -112,9 +117,9 @@ class Group:
             dist.broadcast(payload, self.members[source], group=self._control)
         return value if self.index == source else pickle.loads(payload.numpy().data)
 
-    def settle(self, call: str, outcome: Any, patient: bool = False) -> list[Any]:
+    def gather_or_raise(self, call: str, outcome: Any, unlimited: bool = False) -> list[Any]:
         """Like `gather`, but if any member's outcome is an InstepError, all raise it."""
-        outcomes = self.gather(call, outcome, patient)
+        outcomes = self.gather(call, outcome, unlimited)
         for each in outcomes:
             if isinstance(each, InstepError):
                 raise each
@@ -129,52 +134,55 @@ class Group:
             dist.all_gather(parts, _as_tensor(part, length), group=self._control)
             return [each.numpy().tobytes() for each in parts]
 
-        letter = len(data).to_bytes(8) + data
-        letters = exchange(letter[:_ENVELOPE], _ENVELOPE)
-        ends = [8 + int.from_bytes(each[:8]) for each in letters]
-        if max(ends) > _ENVELOPE:
-            rests = exchange(letter[_ENVELOPE:], max(ends) - _ENVELOPE)
-            letters = [start + rest for start, rest in zip(letters, rests, strict=True)]
-        return [each[8:end] for each, end in zip(letters, ends, strict=True)]
+        message = len(data).to_bytes(8) + data
+        messages = exchange(message[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [8 + int.from_bytes(each[:8]) for each in messages]
+        if max(ends) > _FIRST_BYTES:
+            rests = exchange(message[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
+            messages = [start + rest for start, rest in zip(messages, rests, strict=True)]
+        return [each[8:end] for each, end in zip(messages, ends, strict=True)]
 
     def channel(self, purpose: Hashable) -> Channel:
         """The fastest channel for tensors on this worker's device. Equal purposes share one."""
-        if self.solitary:
-            return Alone()
-        key = (self._partition, self.fabric.device, purpose)
-        if key not in self.fabric.channels:
+        if self.singleton:
+            return LocalChannel()
+        key = (self._partition, self.transport.device, purpose)
+        if key not in self.transport.channels:
             with self.calls("connecting"):
                 self.require_same("connecting", {"the tensors to exchange": purpose})
                 # Made even where shared memory serves: torch needs all workers to make it.
                 channel: Channel = self.network_channel(purpose)
                 if self._shares_memory():
                     channel = self._shared_memory_channel() or channel
-                self.fabric.channels[key] = channel
-        return self.fabric.channels[key]
+                self.transport.channels[key] = channel
+        return self.transport.channels[key]
 
     def network_channel(self, purpose: Hashable) -> TorchChannel:
-        key = (self._partition, self.fabric.device, purpose, "network")
-        if key not in self.fabric.channels:
-            backend = self.fabric.backend
+        key = (self._partition, self.transport.device, purpose, "network")
+        if key not in self.transport.channels:
+            backend = self.transport.backend
             with self.calls("connecting"):
                 group = self._process_group(backend)
                 if backend == "nccl":
                     # It connects at first use, which must block where the watchdog can see it.
-                    dist.all_reduce(torch.zeros(1, device=self.fabric.device), group=group)
-            self.fabric.channels[key] = TorchChannel(group, backend)
-        channel = self.fabric.channels[key]
+                    dist.all_reduce(torch.zeros(1, device=self.transport.device), group=group)
+            self.transport.channels[key] = TorchChannel(group, backend)
+        channel = self.transport.channels[key]
         assert isinstance(channel, TorchChannel)
         return channel
 
     def _shares_memory(self) -> bool:
-        on_one_host = any(set(self.members) <= set(host) for host in self.fabric.hosts)
+        on_one_host = any(set(self.members) <= set(host) for host in self.transport.hosts)
         allowed = LINUX and os.environ.get("INSTEP_SHARED_MEMORY") != "0"
-        wanted = allowed and on_one_host and self.size > 1 and self.fabric.device.type == "cpu"
+        wanted = allowed and on_one_host and self.size > 1 and self.transport.device.type == "cpu"
         return all(self.gather("connecting", wanted))
 
     def _shared_memory_channel(self) -> SharedMemoryChannel | None:
         return SharedMemoryChannel.open(
-            self.index, self.size, lambda value: self.gather("connecting", value), self.fabric.polls
+            self.index,
+            self.size,
+            lambda value: self.gather("connecting", value),
+            self.transport.polls,
         )
 
 

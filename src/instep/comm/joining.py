@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from instep import hardware
 from instep.comm import network
-from instep.comm.group import Fabric, Group, require_same
-from instep.comm.hub import Hub
-from instep.comm.meeting import Card, Meeting, meet
-from instep.comm.watchdog import Voice, Watchdog
+from instep.comm.coordinator import Coordinator
+from instep.comm.group import Group, Transport, require_same
+from instep.comm.rendezvous import Rendezvous, WorkerInfo, run_rendezvous
+from instep.comm.watchdog import Reporter, Watchdog
 from instep.errors import UsageError
-from instep.hardware import Seat
+from instep.hardware import Resources
 from instep.topology import Topology, detect, refuse_unused_allocation
 
 
@@ -27,7 +27,7 @@ class Job:
     """This worker's connection to the others. A process has one."""
 
     launcher: str
-    seats: list[Seat]
+    resources: list[Resources]
     #: For each worker, a name for its host that tells it from the others.
     host_names: list[str]
     addresses: list[str]
@@ -42,142 +42,149 @@ def join(device: torch.device | None, timeout: float) -> Job:
     else:
         refuse_unused_allocation(os.environ)
         topology = detect(os.environ)
-    voice = _voice(topology)
-    card = _my_card(topology, device)
+    reporter = _reporter(topology)
+    info = _my_info(topology, device)
     if adopted:
-        meeting = _meet_in_existing_group(topology, card)
+        rendezvous = _adopt_existing_group(topology, info)
     else:
-        speaks = topology.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
-        meeting = meet(topology, card, timeout, speaks)
-    seats = [Seat(**each["seat"]) for each in meeting.cards]
-    hosts = hardware.workers_by_host(seats)
-    addresses = [each.get("address", network.LOOPBACK) for each in meeting.cards]
-    names = _host_names(seats, addresses)
-    polls = hardware.cores_for(topology.rank, seats) >= 1
-    fabric = Fabric(topology.rank, hosts, torch.device("cpu"), "gloo", polls)
+        prints = topology.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+        rendezvous = run_rendezvous(topology, info, timeout, prints)
+    resources = [Resources(**info["resources"]) for info in rendezvous.infos]
+    hosts = hardware.workers_by_host(resources)
+    addresses = [each.get("address", network.LOOPBACK) for each in rendezvous.infos]
+    names = _host_names(resources, addresses)
+    polls = hardware.cores_for(topology.rank, resources) >= 1
+    transport = Transport(topology.rank, hosts, torch.device("cpu"), "gloo", polls)
 
     watchdog = None
     if topology.size > 1:
-        watchdog = _start_watchdog(meeting, fabric, names, timeout, voice)
-    with fabric.calls("init"):
-        _choose_device(fabric, meeting.cards, seats)
+        watchdog = _start_watchdog(rendezvous, transport, names, timeout, reporter)
+    with transport.calls("init"):
+        _choose_device(transport, rendezvous.infos, resources)
         if not adopted:
-            _start_default_group(topology, meeting, fabric.backend, timeout)
-        group = Group(fabric, [range(topology.size)])
-    atexit.register(_leave, os.getpid(), watchdog, fabric, adopted)
+            _start_default_group(topology, rendezvous, transport.backend, timeout)
+        group = Group(transport, [range(topology.size)])
+    atexit.register(_leave, os.getpid(), watchdog, transport, adopted)
     launcher = "an existing process group" if adopted else topology.launcher
-    return Job(launcher, seats, names, addresses, group, watchdog)
+    return Job(launcher, resources, names, addresses, group, watchdog)
 
 
-def _voice(topology: Topology) -> Voice:
+def _reporter(topology: Topology) -> Reporter:
     if topology.launcher == "instep":
         return "worker"
     own_output = topology.launcher in ("torchrun", "env") and os.environ.get("LOCAL_RANK") == "0"
     return "host" if own_output else "job"
 
 
-def _my_card(topology: Topology, device: torch.device | None) -> Card:
+def _my_info(topology: Topology, device: torch.device | None) -> WorkerInfo:
     on_gpu = torch.cuda.is_available() if device is None else device.type == "cuda"
     count = torch.cuda.device_count() if on_gpu else 0
     gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
     return {
-        "seat": asdict(hardware.my_seat(topology.host_index, gpus)),
+        "resources": asdict(hardware.local_resources(topology.host_index, gpus)),
         "device": "cuda" if on_gpu else "cpu",
         "gpu": None if device is None else device.index,
     }
 
 
-def _meet_in_existing_group(topology: Topology, card: Card) -> Meeting:
-    cards: list[Card] = [{}] * topology.size
+def _adopt_existing_group(topology: Topology, info: WorkerInfo) -> Rendezvous:
+    infos: list[WorkerInfo] = [{}] * topology.size
     mine = network.my_addresses()
     group: Any = dist.new_group(backend="gloo")  # The existing one may be NCCL's alone.
-    dist.all_gather_object(cards, card | {"all": mine, "nonce": secrets.token_hex(8)}, group=group)
-    foreign = [each for each in cards if each["seat"]["host"] != card["seat"]["host"]]
+    dist.all_gather_object(infos, info | {"all": mine, "nonce": secrets.token_hex(8)}, group=group)
+    foreign = [each for each in infos if each["resources"]["host"] != info["resources"]["host"]]
     address = network.LOOPBACK
     if foreign:
         address = network.route_to(network.choose_address(foreign[0]["all"], mine))
-    store = dist.distributed_c10d._get_default_store()
-    return Meeting(dist.PrefixStore(f"instep/{cards[0]['nonce']}", store), cards, address)
+    store = dist.PrefixStore(f"instep/{infos[0]['nonce']}", group.get_group_store())
+    return Rendezvous(store, infos, address)
 
 
-def _host_names(seats: list[Seat], addresses: list[str]) -> list[str]:
+def _host_names(resources: list[Resources], addresses: list[str]) -> list[str]:
     """Host names, with the address added where several hosts go by one name."""
-    if len({seat.name for seat in seats}) == len({seat.host for seat in seats}):
-        return [seat.name for seat in seats]
-    return [f"{seat.name} ({address})" for seat, address in zip(seats, addresses, strict=True)]
+    if len({each.name for each in resources}) == len({each.host for each in resources}):
+        return [each.name for each in resources]
+    return [f"{each.name} ({address})" for each, address in zip(resources, addresses, strict=True)]
 
 
 def _start_watchdog(
-    meeting: Meeting, fabric: Fabric, names: list[str], timeout: float, voice: Voice
+    rendezvous: Rendezvous,
+    transport: Transport,
+    names: list[str],
+    timeout: float,
+    reporter: Reporter,
 ) -> Watchdog:
-    hub = None
-    if fabric.rank == 0:
-        listener = network.listen(meeting.address)
-        hub = Hub(listener, names, timeout)
-        meeting.store.set("hub", f"{meeting.address} {listener.getsockname()[1]} {hub.token}")
-    host, port, token = meeting.store.get("hub").decode().split()
-    connection = socket.create_connection((host, int(port)), timeout)
+    coordinator = None
+    if transport.rank == 0:
+        listener = network.listen(rendezvous.address)
+        coordinator = Coordinator(listener, names, timeout)
+        port = listener.getsockname()[1]
+        rendezvous.store.set("coordinator", f"{rendezvous.address} {port} {coordinator.token}")
+    host, its_port, token = rendezvous.store.get("coordinator").decode().split()
+    connection = socket.create_connection((host, int(its_port)), timeout)
     watchdog = Watchdog(
-        fabric.rank,
+        transport.rank,
         names,
         connection,
         token,
-        hub=hub,
-        calls=fabric.calls,
+        coordinator=coordinator,
+        calls=transport.calls,
         timeout=timeout,
-        voice=voice,
+        reporter=reporter,
     )
     # From here on a failure reaches every worker, as all of them are connected.
-    if meeting.store.add("watching", 1) == len(names):
-        meeting.store.set("all watching", "")
-    meeting.store.wait(["all watching"])
+    if rendezvous.store.add("watching", 1) == len(names):
+        rendezvous.store.set("all watching", "")
+    rendezvous.store.wait(["all watching"])
     return watchdog
 
 
-def _choose_device(fabric: Fabric, cards: list[Card], seats: list[Seat]) -> None:
-    require_same([{"their kind of device": card["device"]} for card in cards])
-    if cards[0]["device"] == "cpu":
+def _choose_device(
+    transport: Transport, infos: list[WorkerInfo], resources: list[Resources]
+) -> None:
+    require_same([{"their kind of device": info["device"]} for info in infos])
+    if infos[0]["device"] == "cpu":
         return
-    indices = [card["gpu"] for card in cards]
-    if None in indices or not all(seat.gpus for seat in seats):
-        indices = hardware.assign_gpus(seats)
-    for rank, (seat, index) in enumerate(zip(seats, indices, strict=True)):
-        if index >= len(seat.gpus):
+    indices = [info["gpu"] for info in infos]
+    if None in indices or not all(each.gpus for each in resources):
+        indices = hardware.assign_gpus(resources)
+    for rank, (each, index) in enumerate(zip(resources, indices, strict=True)):
+        if index >= len(each.gpus):
             raise UsageError(
-                f"Worker {rank} asked for cuda:{index}, but it sees {len(seat.gpus)} GPUs. "
+                f"Worker {rank} asked for cuda:{index}, but it sees {len(each.gpus)} GPUs. "
                 'Pass device="cuda" to give each worker its own.'
             )
-    used = {(seat.machine, seat.gpus[index]) for seat, index in zip(seats, indices, strict=True)}
+    used = {(r.machine, r.gpus[index]) for r, index in zip(resources, indices, strict=True)}
     # NCCL refuses two workers on one GPU.
-    fabric.backend = "nccl" if len(used) == len(seats) else "gloo"
-    fabric.device = torch.device("cuda", indices[fabric.rank])
-    torch.cuda.set_device(fabric.device)
+    transport.backend = "nccl" if len(used) == len(resources) else "gloo"
+    transport.device = torch.device("cuda", indices[transport.rank])
+    torch.cuda.set_device(transport.device)
 
 
 def _start_default_group(
-    topology: Topology, meeting: Meeting, backend: str, timeout: float
+    topology: Topology, rendezvous: Rendezvous, backend: str, timeout: float
 ) -> None:
     """The group for the user's own calls. It also sets the interface for all later groups."""
     # Left alone, gloo would advertise whatever the host's name resolves to.
-    interface = network.interface_of(meeting.address)
+    interface = network.interface_of(rendezvous.address)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if backend == "nccl":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo",
-        store=meeting.store,
+        store=rendezvous.store,
         rank=topology.rank,
         world_size=topology.size,
         timeout=timedelta(seconds=timeout),
     )
 
 
-def _leave(process: int, watchdog: Watchdog | None, fabric: Fabric, adopted: bool) -> None:
+def _leave(process: int, watchdog: Watchdog | None, transport: Transport, adopted: bool) -> None:
     if os.getpid() != process:
         return
     if watchdog:
         watchdog.leave()
-    for channel in fabric.channels.values():
+    for channel in transport.channels.values():
         channel.close()
     if dist.is_initialized() and not adopted:
         dist.destroy_process_group()

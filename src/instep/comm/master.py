@@ -1,4 +1,4 @@
-"""Finding the store at which a job's workers meet, under each launcher."""
+"""Finding the store for the rendezvous, under each launcher."""
 
 import os
 import socket
@@ -49,28 +49,28 @@ def _is_here(topology: Topology) -> bool:
 
 
 def _through_local_socket(topology: Topology, timeout: float) -> Master:
-    """Worker 0 takes any free port, and tells it on a Unix socket named after the job."""
+    """Worker 0 takes any free port, and sends it over a Unix socket named after the job."""
     name = f"\0instep-{os.geteuid()}-{topology.job or _mpich_proxy()}"[:100]
     if topology.rank == 0:
         listener = network.listen(network.LOOPBACK)
         port = listener.getsockname()[1]
-        desk = socket.socket(socket.AF_UNIX)
-        desk.bind(name)
-        desk.listen(topology.size)
+        local = socket.socket(socket.AF_UNIX)
+        local.bind(name)
+        local.listen(topology.size)
 
-        def tell_port() -> None:
-            with desk:
+        def send_port() -> None:
+            with local:
                 for _ in range(topology.size - 1):
-                    with network.accept_own_user(desk) as worker:
+                    with network.accept_own_user(local) as worker:
                         worker.sendall(str(port).encode())
 
-        threading.Thread(target=tell_port, daemon=True).start()
+        threading.Thread(target=send_port, daemon=True).start()
         return Master(Address(network.LOOPBACK, port), listener)
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
-        with socket.socket(socket.AF_UNIX) as desk:
-            if desk.connect_ex(name) == 0 and network.peer_process(desk) is not None:
-                return Master(Address(network.LOOPBACK, int(desk.recv(16))))
+        with socket.socket(socket.AF_UNIX) as local:
+            if local.connect_ex(name) == 0 and network.peer_process(local) is not None:
+                return Master(Address(network.LOOPBACK, int(local.recv(16))))
         time.sleep(0.02)
     raise WorkerError(f"Worker 0 did not call instep.init() within {timeout:g} s.")
 

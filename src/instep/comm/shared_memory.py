@@ -104,7 +104,7 @@ class SharedMemoryChannel:
             if tensor is self._small[0] or tensor.nbytes * self._size <= _SMALL_BYTES:
                 self._sum_small(tensor)
             else:
-                self.fold([tensor], (1,) * self._size, _add_in_order)
+                self.reduce_with([tensor], (1,) * self._size, _add_in_order)
 
     def _sum_small(self, tensor: torch.Tensor) -> None:
         """A small model's whole exchange, in NumPy, whose calls cost less than torch's."""
@@ -121,15 +121,17 @@ class SharedMemoryChannel:
             for part in parts[2:]:
                 values += part
 
-    def fold(self, pieces: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine) -> None:
-        room = _SLOT_BYTES // pieces[0].element_size() // max(counts)
-        if pieces[0].numel() <= room:
-            self._fold_chunk(pieces, counts, combine)
+    def reduce_with(
+        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
+    ) -> None:
+        room = _SLOT_BYTES // tensors[0].element_size() // max(counts)
+        if tensors[0].numel() <= room:
+            self._reduce_chunk(tensors, counts, combine)
             return
-        for chunks in zip(*(piece.split(room) for piece in pieces), strict=True):
-            self._fold_chunk(chunks, counts, combine)
+        for chunks in zip(*(tensor.split(room) for tensor in tensors), strict=True):
+            self._reduce_chunk(chunks, counts, combine)
 
-    def _fold_chunk(
+    def _reduce_chunk(
         self, chunks: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
     ) -> None:
         out = chunks[0]
@@ -149,14 +151,14 @@ class SharedMemoryChannel:
     def _places(
         self, like: torch.Tensor, counts: tuple[int, ...]
     ) -> tuple[list[torch.Tensor], int, torch.Tensor]:
-        """Views for every piece, the position of this worker's first, and one for the result."""
+        """Views for every tensor, the position of this worker's first, and one for the result."""
         key = (self._turn, like.dtype, like.numel(), counts)
         if key not in self._views:
             slots, length = self._slots[self._turn].view(like.dtype), like.numel()
             parts = [
-                slots[member, piece * length : (piece + 1) * length]
+                slots[member, index * length : (index + 1) * length]
                 for member, count in enumerate(counts)
-                for piece in range(count)
+                for index in range(count)
             ]
             self._views[key] = parts, sum(counts[: self._index]), slots[-1, :length]
         return self._views[key]

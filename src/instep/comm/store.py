@@ -23,23 +23,23 @@ def serve(listener: socket.socket) -> TCPStore:
     )
 
 
-class Patience:
-    """Paces a polling loop, says once what it waits for, and gives up at the timeout."""
+class Retry:
+    """Paces a polling loop, prints once what it waits for, and raises at the timeout."""
 
-    def __init__(self, timeout: float, speaks: bool) -> None:
-        self._start, self._timeout, self._speaks = time.monotonic(), timeout, speaks
+    def __init__(self, timeout: float, prints: bool) -> None:
+        self._start, self._timeout, self._prints = time.monotonic(), timeout, prints
 
     def wait(self, problem: str) -> None:
         waited = time.monotonic() - self._start
         if waited > self._timeout:
             raise WorkerError(f"The workers did not meet within {self._timeout:g} s: {problem}")
-        if self._speaks and waited > warning_time(self._timeout):
-            self._speaks = False
+        if self._prints and waited > warning_time(self._timeout):
+            self._prints = False
             notice(f"still waiting to start after {waited:.0f} s: {problem}")
         time.sleep(min(0.2, 0.001 + waited / 20))
 
 
-def knock(master: Address, patience: Patience) -> tuple[str, str]:
+def wait_for_master(master: Address, retry: Retry) -> tuple[str, str]:
     """Wait until the master's port answers, and return the addresses of both ends.
 
     torch's own client would retry in silence, and then report a timeout with no cause.
@@ -57,4 +57,4 @@ def knock(master: Address, patience: Patience) -> tuple[str, str]:
             )
         except OSError as error:
             problem = f"{master} cannot be reached ({error}). Check the address and any firewall."
-        patience.wait(problem)
+        retry.wait(problem)

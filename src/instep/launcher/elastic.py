@@ -12,7 +12,6 @@ from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
-    WorkerGroup,
     WorkerSpec,
     WorkerState,
 )
@@ -27,9 +26,9 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handl
 
 from instep.comm import network, store
 from instep.errors import WorkerError, WorkerLost, notice
-from instep.launcher.crew import STOPPED, Crew, Outcome, Placement
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
+from instep.launcher.worker_group import STOPPED, Outcome, Placement, WorkerGroup
 from instep.topology import Address
 
 _JOIN_SECONDS = 600
@@ -62,15 +61,15 @@ class _Agent(SimpleElasticAgent):
         placement = Placement(ranks, size, worker_group.group_rank, self._master, round_name)
         hosts = worker_group.group_world_size
         notice(f"starting {size} worker{'s' * (size > 1)} on {hosts} host{'s' * (hosts > 1)}.")
-        self._signals.crew = Crew(self._server, self._target, placement)
+        self._signals.workers = WorkerGroup(self._server, self._target, placement)
         return {worker.local_rank: worker.global_rank for worker in workers}
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        assert self._signals.crew is not None
-        outcome = self._signals.crew.wait(0.4)
+    def _monitor_workers(self, worker_group: Any) -> RunResult:
+        assert self._signals.workers is not None
+        outcome = self._signals.workers.wait(0.4)
         if outcome is None:
             return RunResult(WorkerState.HEALTHY)
-        self.outcome, self._signals.crew = outcome, None
+        self.outcome, self._signals.workers = outcome, None
         # The agent's own log wants an entry for each worker.
         results = {worker.global_rank: None for worker in worker_group.workers}
         if outcome.status == 0:
@@ -85,20 +84,20 @@ class _Agent(SimpleElasticAgent):
             notice(str(outcome.error))
         return RunResult(WorkerState.FAILED, results)
 
-    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        if (crew := self._signals.crew) is not None:
+    def _stop_workers(self, worker_group: Any, *_: Any, **__: Any) -> None:
+        if (workers := self._signals.workers) is not None:
             notice("a host has come or gone, so the workers save and start again.")
-            crew.stop(signal.SIGTERM)
-            if crew.wait(_SAVE_SECONDS) is None:
+            workers.stop(signal.SIGTERM)
+            if workers.wait(_SAVE_SECONDS) is None:
                 self._shutdown()
-            self._signals.crew = None
+            self._signals.workers = None
         if self._signals.received:
             raise Interrupted
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
-        if (crew := self._signals.crew) is not None:
-            crew.kill()
-            crew.wait()
+        if (workers := self._signals.workers) is not None:
+            workers.kill()
+            workers.wait()
 
 
 def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
@@ -106,8 +105,8 @@ def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     with Signals().caught() as signals:
         try:
-            meeting_place, master = _open_store(plan, plan.master)
-            return _run_agent(server, plan, target, meeting_place, master, signals)
+            rendezvous_store, master = _open_store(plan, plan.master)
+            return _run_agent(server, plan, target, rendezvous_store, master, signals)
         except Interrupted:
             return Outcome(signals.status)
         except RendezvousClosedError:
@@ -132,7 +131,7 @@ def _open_store(plan: Plan, master: Address) -> tuple[TCPStore, Address]:
     if serves:
         served = store.serve(listen_for(plan))
         return served, Address(served.host, master.port)
-    _, address = store.knock(master, store.Patience(_JOIN_SECONDS, speaks=True))
+    _, address = store.wait_for_master(master, store.Retry(_JOIN_SECONDS, prints=True))
     return TCPStore(address, master.port, timeout=timedelta(seconds=60)), master
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from instep.errors import UsageError, whole_number
+from instep.launcher.pickling import pickled
 from instep.launcher.server import Server
-from instep.launcher.shipping import ship
 from instep.launcher.supervisor import Plan, supervise
 from instep.topology import detect
 
@@ -36,7 +36,7 @@ def launch(fn: Callable[..., T], *args: Any, workers: int = 2) -> T:
             "separate job in each. Call the function directly, or start the script with python."
         )
     try:
-        target = ship(partial(fn, *args))
+        target = pickled(partial(fn, *args))
     except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
         raise UsageError(
             f"launch cannot copy the function and its arguments to the workers: {error}. "

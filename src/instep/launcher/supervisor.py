@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from instep.comm import network
 from instep.errors import UsageError, notice
-from instep.launcher.crew import Crew, Outcome, Placement
 from instep.launcher.server import STOP_SIGNALS, Server, kill_with_children
 from instep.launcher.worker import serve_store
+from instep.launcher.worker_group import Outcome, Placement, WorkerGroup
 from instep.topology import Address
 
 
@@ -31,7 +31,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self.crew: Crew | None = None
+        self.workers: WorkerGroup | None = None
 
     @contextmanager
     def caught(self) -> Iterator["Signals"]:
@@ -49,12 +49,12 @@ class Signals:
 
     def _handle(self, number: int, _: object) -> None:
         again, self.received = self.received is not None, number
-        if self.crew is None:
+        if self.workers is None:
             raise Interrupted
         if again and number == signal.SIGINT:
-            self.crew.kill()
+            self.workers.kill()
         else:
-            self.crew.stop(number)
+            self.workers.stop(number)
 
 
 class Interrupted(BaseException):
@@ -72,12 +72,12 @@ def supervise(server: Server, plan: Plan, target: bytes, path: list[str] | None 
                 first = (plan.host_index or 0) * plan.workers
                 ranks, size = range(first, first + plan.workers), plan.hosts * plan.workers
                 placement = Placement(ranks, size, plan.host_index or 0, master, "")
-                signals.crew = Crew(server, target, placement, path)
-                outcome = signals.crew.wait()
+                signals.workers = WorkerGroup(server, target, placement, path)
+                outcome = signals.workers.wait()
                 assert outcome is not None
                 if not may_restart(outcome) or signals.received or attempt == plan.max_restarts:
                     return outcome
-                signals.crew = None
+                signals.workers = None
                 notice(f"{outcome.error}\ninstep: restart {attempt + 1} of {plan.max_restarts}.")
         except Interrupted:
             server.close()  # It may be halfway through a request.

@@ -20,7 +20,7 @@ from typing import NamedTuple, NoReturn
 
 import cloudpickle
 
-from instep.errors import InstepError
+from instep.errors import InstepError, JobFailed, Verdict, WorkerError
 from instep.tracebacks import describe
 
 
@@ -28,6 +28,8 @@ class Failure(NamedTuple):
     text: str
     #: The class of an InstepError, for the launcher to raise again.
     kind: type[InstepError] | None
+    #: Set where the watchdog ended this worker, for a failure that may be another's.
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,11 @@ class Worker:
                 sys.__excepthook__(kind, error, trace)
                 return
             own = issubclass(kind, InstepError) and kind.__module__ == InstepError.__module__
+            failure = Failure(describe(error), kind if own else None)
+            if isinstance(error, JobFailed):
+                failure = Failure(error.verdict.text, WorkerError, error.verdict)
             with suppress(OSError):
-                launcher.send(Failure(describe(error), kind if own else None))
+                launcher.send(failure)
 
         sys.excepthook = report
         try:

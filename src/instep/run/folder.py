@@ -53,7 +53,7 @@ class RunFolder:
             outcome = action() if self.keeps else None
         except InstepError as error:
             outcome = error
-        return self._world.group.settle(call, outcome)
+        return self._world.group.gather_or_raise(call, outcome)
 
     def _claim(self) -> str:
         self.hold()

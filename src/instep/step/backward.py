@@ -72,7 +72,7 @@ class Backward:
         self.summation: InPlace | AlongTree
         if world.exact:
             self.summation = AlongTree(replica, layout)
-        elif compress and not replica.solitary:
+        elif compress and not replica.singleton:
             self.summation = Compressed(replica, layout, compress)
         else:
             self.summation = InPlace(replica, layout)
@@ -84,7 +84,7 @@ class Backward:
         self._capture = Capture(world, model) if captures else None
         self._captured_scale = precision.scale
         # A GPU times the exchange itself: the host's wait includes this worker's own queued work.
-        timed = world.device.type == "cuda" and not replica.solitary
+        timed = world.device.type == "cuda" and not replica.singleton
         self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 * timed)]
         #: The names that have a place in the buffer, in an order that the workers agreed on.
         self._listed = {"loss": 0}
@@ -94,7 +94,7 @@ class Backward:
         samples = sum(piece.samples for piece in work.pieces)
         # The true count is known only after the exchange. Where it is the samples, as it mostly
         # is, dividing by those ahead saves a pass over the gradient.
-        self._nominal = samples or 1 if self._replica.solitary else work.samples
+        self._nominal = samples or 1 if self._replica.singleton else work.samples
         self._unlisted: list[tuple[str, float, float]] = []
         self._notes.fill(0)
         for parameter in self.parameters:
@@ -106,7 +106,7 @@ class Backward:
         for bit in range(flat.WISH_BITS if wishes else 0):
             self._notes[bit] = wishes >> bit & 1
         self._notes[flat.UNLISTED], self._notes[flat.SAMPLES] = bool(self._unlisted), samples
-        if self._replica.solitary:
+        if self._replica.singleton:
             return self._exchange()
         self._notes[flat.TAG] = hash((*place, work.samples)) >> _TAG_BITS & 1
         calls, waited = self._replica.calls, self._replica.calls.seconds

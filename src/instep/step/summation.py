@@ -118,7 +118,7 @@ class AlongTree:
         # An idle worker sends one piece too, for its flags.
         counts = [len(nodes) or 1 for nodes in self._nodes]
         mine = [flat.data for flat in self._stack[: counts[self._group.index]]]
-        self.channel.fold(mine, counts, self._combine)
+        self.channel.reduce_with(mine, counts, self._combine)
 
     def _combine(self, parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         nodes = [node for owned in self._nodes for node in owned]

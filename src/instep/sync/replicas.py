@@ -57,16 +57,16 @@ class Rounds(OneReplica):
         self, world: World, model: nn.Module, parameters: Sequence[torch.Tensor], strategy: DiLoCo
     ) -> None:
         self._world, self._strategy = world, strategy
-        fabric, ranks = world.group.fabric, range(world.size)
+        transport, ranks = world.group.transport, range(world.size)
         replicas = world.hosts if strategy.per_host else [[rank] for rank in ranks]
         self.number = len(replicas)
-        self.group = Group(fabric, replicas)
+        self.group = Group(transport, replicas)
         # One worker of each replica crosses the link, and then tells its neighbours.
         self._leaders = [replica[0] for replica in replicas]
         self._across = world.group
         if self.number < world.size:
             alone = [[rank] for rank in ranks if rank not in self._leaders]
-            self._across = Group(fabric, [self._leaders, *alone])
+            self._across = Group(transport, [self._leaders, *alone])
 
         self._slots = Slots.of(model)
         self._parameters = parameters

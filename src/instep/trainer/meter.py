@@ -23,7 +23,7 @@ class Meter:
         #: Of this attempt, by activity.
         self.spent: dict[str, float] = defaultdict(float)
         self.loading = 0.0
-        self._bytes_before = world.group.fabric.bytes_sent
+        self._bytes_before = world.group.transport.bytes_sent
         self._since: float | None = None
         self._loss = self._count = 0.0
         self._window = (0, 0.0)
@@ -90,7 +90,7 @@ class Meter:
         report = {
             "host": world.job.host_names[world.rank],
             "seconds": {name: round(value, 4) for name, value in seconds.items()},
-            "bytes_sent": world.group.fabric.bytes_sent - self._bytes_before,
+            "bytes_sent": world.group.transport.bytes_sent - self._bytes_before,
             "peak_memory": peak_memory(),
         }
         if world.device.type == "cuda":

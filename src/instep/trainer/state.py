@@ -67,7 +67,7 @@ class State:
     def start_alike(self) -> None:
         """Give every worker the weights of worker 0."""
         group = self.world.group
-        if not group.solitary:
+        if not group.singleton:
             mine = weights.fingerprint(self.model), [p.tolist() for p in self.loose]
             if any(theirs != mine for theirs in group.gather("starting", mine)):
                 self._load_weights(group.broadcast("starting", self._weights()))

@@ -274,7 +274,7 @@ class Trainer:
                     files.replace(Path(path).expanduser(), files.tensor_bytes(plain))
             except InstepError as error:
                 failure = error
-        self.world.group.settle("export", failure)
+        self.world.group.gather_or_raise("export", failure)
 
     def finish(self) -> None:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""

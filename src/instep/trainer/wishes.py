@@ -41,7 +41,7 @@ class Wishes:
         self._watchdog = world.job.watchdog if replicas > 1 else None
         self._saved_at = time.monotonic()
         self._saved_steps = 0
-        self._mine = self._asked = 0
+        self._mine = 0
         #: What all workers will do at the next step boundary.
         self.agreed = 0
         #: The user has called `save`, so the checkpoint is wanted even if the loop is left.
@@ -49,7 +49,7 @@ class Wishes:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        self._mine = self._asked = self.agreed = 0
+        self._mine = self.agreed = 0
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -79,10 +79,7 @@ class Wishes:
     def due(self, steps: int) -> int:
         """What to do at this step boundary. Equal on all workers."""
         if self._watchdog:
-            if new := self._current() & ~self._asked:
-                self._asked |= new
-                self._watchdog.wish(new)
-            self.agreed |= self._watchdog.pass_boundary()
+            self.agreed |= self._watchdog.schedule(self._current())
         if self._steps and steps % self._steps == 0 and steps != self._saved_steps:
             self.agreed |= SAVE
         return self.agreed
@@ -103,6 +100,5 @@ class Wishes:
 
     def saved(self, steps: int, seconds: float) -> None:
         self._saved_at, self._saved_steps = time.monotonic(), steps
-        self._asked &= ~SAVE
         if self._adapts:
             self._seconds = max(_DEFAULT_SECONDS, _PATIENCE * seconds)

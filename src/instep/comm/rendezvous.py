@@ -1,7 +1,7 @@
-"""The first contact: every worker hands in a card at the store, and gets everybody's.
+"""The rendezvous: every worker writes a description of itself to the store, and reads all others'.
 
 A launcher may keep one store over restarts, and its restart counts can differ between hosts. So
-worker 0 names each meeting afresh, and tells the name only in answer to a worker's new nonce.
+worker 0 gives each rendezvous a new name, and sends it only in answer to a worker's new nonce.
 """
 
 import json
@@ -15,28 +15,30 @@ import torch.distributed as dist
 
 from instep.comm import network
 from instep.comm.master import find_master
-from instep.comm.store import Patience, knock, serve
+from instep.comm.store import Retry, serve, wait_for_master
 from instep.errors import InstepError, MismatchError, WorkerError, name_workers
 from instep.topology import Topology
 
-Card = dict[str, Any]
+WorkerInfo = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     #: Empty at first, and private to this start of the job.
     store: dist.Store
-    cards: list[Card]
+    infos: list[WorkerInfo]
     #: The address at which the other workers can reach this one.
     address: str
 
 
-def meet(topology: Topology, card: Card, timeout: float, speaks: bool) -> Meeting:
+def run_rendezvous(
+    topology: Topology, info: WorkerInfo, timeout: float, prints: bool
+) -> Rendezvous:
     if topology.size == 1:
-        return Meeting(dist.HashStore(), [card], network.LOOPBACK)
+        return Rendezvous(dist.HashStore(), [info], network.LOOPBACK)
     master = find_master(topology, timeout)
-    patience = Patience(timeout, speaks)
-    source, target = knock(master.address, patience)
+    retry = Retry(timeout, prints)
+    source, target = wait_for_master(master.address, retry)
     try:
         store: dist.Store = (
             serve(master.listener)
@@ -45,17 +47,17 @@ def meet(topology: Topology, card: Card, timeout: float, speaks: bool) -> Meetin
         )
         store.set_timeout(timedelta(seconds=timeout))
         store = dist.PrefixStore(f"instep/{topology.job}", store)
-        attend = _host if topology.rank == 0 else _visit
-        name, cards = attend(store, topology, card | {"address": source}, patience)
+        attend = _collect if topology.rank == 0 else _register
+        name, infos = attend(store, topology, info | {"address": source}, retry)
     except dist.DistError:
         raise WorkerError(
             f"The master at {master.address} ended before the workers had met. "
             "Its own output says why."
         ) from None
-    remote = [c["address"] for c in cards if not network.is_loopback(c["address"])]
+    remote = [c["address"] for c in infos if not network.is_loopback(c["address"])]
     if remote and network.is_loopback(source):
         source = network.route_to(remote[0])
-    return Meeting(dist.PrefixStore(name, store), cards, source)
+    return Rendezvous(dist.PrefixStore(name, store), infos, source)
 
 
 def _absent(missing: list[int], size: int) -> str:
@@ -65,40 +67,40 @@ def _absent(missing: list[int], size: int) -> str:
     )
 
 
-def _host(
-    store: dist.Store, topology: Topology, card: Card, patience: Patience
-) -> tuple[str, list[Card]]:
-    name, cards, welcomed = secrets.token_hex(8), {0: card}, 0
+def _collect(
+    store: dist.Store, topology: Topology, info: WorkerInfo, retry: Retry
+) -> tuple[str, list[WorkerInfo]]:
+    name, infos, welcomed = secrets.token_hex(8), {0: info}, 0
     try:
-        while missing := [rank for rank in range(topology.size) if rank not in cards]:
+        while missing := [rank for rank in range(topology.size) if rank not in infos]:
             # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
             queue = store.get("hello").split() if store.check(["hello"]) else []
             for nonce in queue[welcomed:]:
                 store.set(f"welcome/{nonce.decode()}", f"{name} {topology.size}")
             welcomed = len(queue)
             for rank in missing:
-                if store.check([f"{name}/card/{rank}"]):
-                    cards[rank] = json.loads(store.get(f"{name}/card/{rank}"))
+                if store.check([f"{name}/info/{rank}"]):
+                    infos[rank] = json.loads(store.get(f"{name}/info/{rank}"))
             if store.check([f"{name}/error"]):
                 raise MismatchError(store.get(f"{name}/error").decode())
-            if len(cards) < topology.size:
-                patience.wait(_absent([r for r in missing if r not in cards], topology.size))
+            if len(infos) < topology.size:
+                retry.wait(_absent([r for r in missing if r not in infos], topology.size))
     except InstepError as error:
         store.set(f"{name}/error", str(error))
         time.sleep(0.5)  # The store may end with this worker, and the others poll it.
         raise
-    ordered = [cards[rank] for rank in range(topology.size)]
-    store.set(f"{name}/cards", json.dumps(ordered))
+    ordered = [infos[rank] for rank in range(topology.size)]
+    store.set(f"{name}/infos", json.dumps(ordered))
     return name, ordered
 
 
-def _visit(
-    store: dist.Store, topology: Topology, card: Card, patience: Patience
-) -> tuple[str, list[Card]]:
+def _register(
+    store: dist.Store, topology: Topology, info: WorkerInfo, retry: Retry
+) -> tuple[str, list[WorkerInfo]]:
     nonce = secrets.token_hex(8)
     store.append("hello", f"{nonce} ")  # type: ignore[attr-defined]  # torch's stub lacks it
     while not store.check([f"welcome/{nonce}"]):
-        patience.wait(_absent([0], topology.size))
+        retry.wait(_absent([0], topology.size))
     name, size = store.get(f"welcome/{nonce}").decode().split()
     if int(size) != topology.size:
         store.set(
@@ -107,11 +109,11 @@ def _visit(
             f"{topology.size}. Give every host the same -n and -w.",
         )
     else:
-        store.set(f"{name}/card/{topology.rank}", json.dumps(card))
+        store.set(f"{name}/info/{topology.rank}", json.dumps(info))
     missing = list(range(1, topology.size))
-    while not store.check([f"{name}/cards"]):
+    while not store.check([f"{name}/infos"]):
         if store.check([f"{name}/error"]):
             raise WorkerError(store.get(f"{name}/error").decode())
-        missing = [rank for rank in missing if not store.check([f"{name}/card/{rank}"])]
-        patience.wait(_absent(missing or [0], topology.size))
-    return name, json.loads(store.get(f"{name}/cards"))
+        missing = [rank for rank in missing if not store.check([f"{name}/info/{rank}"])]
+        retry.wait(_absent(missing or [0], topology.size))
+    return name, json.loads(store.get(f"{name}/infos"))

@@ -25,6 +25,6 @@ def _load_code(data: bytes, lines: list[str]) -> CodeType:
     return code
 
 
-def ship(value: Any) -> bytes:
+def pickled(value: Any) -> bytes:
     _Pickler(stream := BytesIO()).dump(value)
     return stream.getvalue()

@@ -11,8 +11,8 @@ from instep.hardware import LINUX
 Message = dict[str, Any]
 
 
-class Wire:
-    def __init__(self, connection: socket.socket, give_up: float) -> None:
+class Connection:
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel of a stopped worker still answers these probes; a dead host's does not.
@@ -20,7 +20,7 @@ class Wire:
         if LINUX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(give_up * 1e3))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1e3))
         self.socket = connection
         self._unread = b""
         self._sending = threading.Lock()

@@ -20,7 +20,7 @@ from instep.launcher.worker import Failure, Worker
 from instep.topology import Address
 
 STOPPED = (130, 143)
-# After one worker has failed, how long the others get to say what they know and clean up.
+# After one worker has failed, how long the others get to report and clean up.
 _GRACE_SECONDS = 3.0
 
 
@@ -61,7 +61,7 @@ class Outcome:
     result: bytes | None = None
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
         self, server: Server, target: bytes, placement: Placement, path: list[str] | None = None
     ) -> None:
@@ -142,7 +142,7 @@ class Crew:
                 with source, suppress(EOFError):
                     member.status = source.recv()
                 if member.status not in (0, *STOPPED):
-                    # A worker that was killed is the cause, and no other has more to say.
+                    # A worker that was killed is the cause, so the others have nothing to add.
                     self._end_within(_GRACE_SECONDS if member.status > 0 else 0.6)
         return bool(ready)
 
