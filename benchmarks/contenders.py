@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import instep
 from benchmarks.workloads import PerSample, Workload
 from instep.jobs import cifar10
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
 
 LR = 0.001
 # No peer saves, and the default minute would pass while the others have their turns.
@@ -98,7 +98,7 @@ def _steps(trainer: instep.Trainer) -> Iterator[None]:
             yield
 
 
-def job(work: Workload, folder: Path, pieces: int | None = None, **flags: bool) -> Training:
+def job(work: Workload, folder: Path, parts: int | None = None, **flags: bool) -> Training:
     """Set up by the code that `instep train` uses, its log included."""
     options = Options(
         work.name,
@@ -106,7 +106,7 @@ def job(work: Workload, folder: Path, pieces: int | None = None, **flags: bool) 
         lr=LR,
         momentum=work.momentum,
         batch_size=work.batch,
-        micro_batch=pieces and work.batch // pieces,
+        micro_batch=parts and work.batch // parts,
         checkpoint_every=NO_SAVES,
         progress=False,
         **flags,
@@ -137,6 +137,6 @@ CONTENDERS: dict[str, Callable[[Workload, Path], Training]] = {
     "instep job, not captured": partial(job, capture=False),
     "instep job": job,
     "no communication": partial(tuned, exchanges=False),
-    "2 micro-batches": partial(job, pieces=2),
-    "2 micro-batches, exact": partial(job, pieces=2, exact=True),
+    "2 micro-batches": partial(job, parts=2),
+    "2 micro-batches, exact": partial(job, parts=2, exact=True),
 }

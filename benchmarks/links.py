@@ -22,8 +22,9 @@ from torchvision.models import resnet18
 
 import instep
 from benchmarks.contenders import INSTEP
-from instep.jobs import classify, mnist
-from instep.jobs.datasets import read_mnist
+from instep.jobs import mnist
+from instep.jobs.images.datasets import read_mnist
+from instep.jobs.images.metrics import loss_and_accuracy, loss_fn
 from tests.cluster.hosts import two_hosts
 
 BATCH, EPOCHS, STEPS_BETWEEN_POINTS = 16, 2, 200
@@ -43,14 +44,12 @@ def steps_of(model: nn.Module, data: TensorDataset, epochs: int, sync, lr: float
             sampler.set_epoch(number)
             for batch in DataLoader(data, BATCH, sampler=sampler):
                 optimizer.zero_grad()
-                classify.loss_fn(wrapped, batch).backward()
+                loss_fn(wrapped, batch).backward()
                 optimizer.step()
                 yield
         return
     loader = instep.Loader(data, BATCH * world.size, micro_batch=BATCH, shuffle=True)
-    trainer = instep.Trainer(
-        world, model, optimizer, classify.loss_fn, loader, sync=sync, progress=False
-    )
+    trainer = instep.Trainer(world, model, optimizer, loss_fn, loader, sync=sync, progress=False)
     for epoch in trainer.epochs(epochs):
         for batch in epoch:
             trainer.step(batch)
@@ -72,7 +71,7 @@ def train_mnist(args: argparse.Namespace) -> None:
             began = time.perf_counter()
             done = sum(1 for _ in islice(steps, STEPS_BETWEEN_POINTS))
             seconds += time.perf_counter() - began
-            accuracy = instep.evaluate(world, model, classify.metrics, test_loader)["accuracy"]
+            accuracy = instep.evaluate(world, model, loss_and_accuracy, test_loader)["accuracy"]
             curves[name].append((seconds, 100 * accuracy))
         world.print(
             f"{name}: {EPOCHS * len(train) / seconds:.0f} samples/s, "

@@ -14,7 +14,7 @@ from PIL import Image
 
 import instep
 from instep.hardware import peak_memory
-from instep.jobs.folders import list_folder
+from instep.jobs.images.listing import list_folder
 
 CLASSES = 10
 # Hard links keep the folder small on disk. A file system limits how many one file may have.

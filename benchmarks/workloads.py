@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from instep.jobs import classify, inception, toy
+from instep.jobs import inception, toy
+from instep.jobs.images import metrics
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("toy", (10,), 4096, 64, 256, 0.0, toy.loss_fn),
-        Workload("cifar10", (3, 32, 32), 8192, 4, 128, 0.9, classify.loss_fn),
-        Workload("mnist", (1, 28, 28), 8192, 16, 64, 0.9, classify.loss_fn),
+        Workload("cifar10", (3, 32, 32), 8192, 4, 128, 0.9, metrics.loss_fn),
+        Workload("mnist", (1, 28, 28), 8192, 16, 64, 0.9, metrics.loss_fn),
         Workload("inception", (3, 299, 299), 64, 4, 1, 0.9, inception.loss_fn),
     ]
 }

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 import instep
 from instep.jobs import toy
-from instep.jobs.options import Options
+from instep.jobs.common.options import Options
 from tests import exact_model
 from tests.data.test_feed import rows_of_a_changing_data_set
 from tests.processes import error_on, on_all, outcome, summary

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import instep
-from instep.jobs.datasets import read_cifar10, read_mnist
+from instep.jobs.images.datasets import read_cifar10, read_mnist
 from tests.jobs.samples import images, write_cifar, write_mnist
 from tests.processes import error_on, free_port, on_all
 

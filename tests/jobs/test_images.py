@@ -12,8 +12,8 @@ from PIL import Image
 
 import instep
 from instep.cli.main import instep as command
-from instep.jobs import inference
-from instep.jobs.datasets import CIFAR10_CLASSES
+from instep.jobs.images import predict
+from instep.jobs.images.datasets import CIFAR10_CLASSES
 from tests.jobs import samples
 from tests.jobs.albums import COLOURS, write_clean, write_untidy
 from tests.jobs.test_jobs import job
@@ -102,7 +102,7 @@ def test_predict_repeats_a_small_jobs_preprocessing(name, shape):
     for number, image in enumerate(pixels):
         image = image if name == "mnist" else image.reshape(3, 32, 32).transpose(1, 2, 0)
         Image.fromarray(image).save(f"photos/{number:02}.png")
-    classifier, model = inference.load(Path("run"))
+    classifier, model = predict.load(Path("run"))
     logits = model(
         classifier.normalise(
             torch.stack(list(map(classifier.pixels, sorted(Path("photos").iterdir()))))
@@ -111,21 +111,21 @@ def test_predict_repeats_a_small_jobs_preprocessing(name, shape):
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels).long())
     assert loss.item() == pytest.approx(metrics["loss"], rel=1e-4)
     names = CIFAR10_CLASSES if name == "cifar10" else "0123456789"
-    found = inference.predict(Path("run"), [Path("photos")])
+    found = predict.predict(Path("run"), [Path("photos")])
     assert [each.name for each in found] == [names[index] for index in logits.argmax(1)]
 
 
 def test_inception_reads_the_same_folders():
     write_clean("data", 2)
     assert job("inception", 1, data=Path("data"), global_batch=3)["metrics"]["samples"] == 3
-    (found,) = inference.predict(Path("run"), [Path("data/猫/00.png")])
+    (found,) = predict.predict(Path("run"), [Path("data/猫/00.png")])
     assert found.name in COLOURS
 
 
 def test_predict_explains_a_folder_that_it_cannot_use():
     def error():
         with pytest.raises(instep.InstepError) as caught:
-            inference.load(Path("run"))
+            predict.load(Path("run"))
         return str(caught.value)
 
     assert "has no run.json" in error()

@@ -8,16 +8,16 @@ from PIL import Image
 from torch import nn
 
 import instep
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep import jobs
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
 from tests.jobs.samples import write_cifar, write_mnist
 from tests.processes import INSTEP, Running, contents, free_port, rows, run, summary, under
 from tests.reference import assert_close
 
 
 def job(name, workers, **options):
-    train = import_module(f"instep.jobs.{name}").train
-    instep.launch(train, Options(name, **{"out": Path("run")} | options), workers=workers)
+    instep.launch(jobs.train, Options(name, **{"out": Path("run")} | options), workers=workers)
     return summary(options.get("out", "run"))
 
 

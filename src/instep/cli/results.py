@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from instep.errors import DataError, notice
-from instep.jobs.text import as_cell, printable
+from instep.jobs.common.text import as_cell, printable
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
@@ -20,7 +20,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 def predict(run_dir: Path, images: tuple[Path, ...], as_csv: bool) -> None:
     """Classify IMAGES, which are files or folders, with the model of an image job's run."""
     table, done, failed = csv.writer(sys.stdout, lineterminator="\n"), 0, 0
-    for found in import_module("instep.jobs.inference").predict(run_dir, images):
+    for found in import_module("instep.jobs.images.predict").predict(run_dir, images):
         if isinstance(found, DataError):
             notice(printable(str(found)))
             failed += 1

@@ -4,15 +4,15 @@ import math
 import secrets
 import time
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import click
 
+from instep import jobs
 from instep.cli.launching import POSITIVE, Command, LaunchFlags, launch_options, start, with_options
 from instep.errors import UsageError
-from instep.jobs.options import Options
+from instep.jobs.common.options import Options
 
 _PATH = click.Path(path_type=Path)
 
@@ -107,11 +107,7 @@ def _add_job(name: str, summary: str, *own_options: Command) -> None:
         if values["out"] is None and ":" in (launch.nodes or ""):
             raise UsageError("Hosts that leave and join need --out, the same on every host.")
         options = Options(job=name, new_folder=new_folder, **values)
-        start(launch, partial(_run_job, options), options.device, world_size)
-
-
-def _run_job(options: Options) -> None:
-    import_module(f"instep.jobs.{options.job}").train(options)
+        start(launch, partial(jobs.train, options), options.device, world_size)
 
 
 _skip_unreadable = _option("--skip-unreadable", is_flag=True, help="Leave out unreadable images.")

@@ -6,12 +6,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import instep
-from instep.jobs import classify
-from instep.jobs.classifier import Classifier
-from instep.jobs.datasets import CIFAR10_CLASSES, read_cifar10
-from instep.jobs.options import Options
-from instep.jobs.pictures import draw_predictions
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
+from instep.jobs.images import metrics
+from instep.jobs.images.classifier import Classifier
+from instep.jobs.images.datasets import CIFAR10_CLASSES, read_cifar10
+from instep.jobs.images.plots import draw_predictions
 
 PLAIN_UP_TO = 8
 CLASSIFIER = Classifier("cifar10", CIFAR10_CLASSES, 32, mean=[0.5] * 3, std=[0.5] * 3)
@@ -42,15 +42,15 @@ def train(options: Options) -> None:
     loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
     trainer = run.trainer(
-        model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER
+        model, optimizer, metrics.loss_fn, loader, small=True, classifier=CLASSIFIER
     )
     test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():
         for batch in epoch:
             trainer.step(batch)
-        classify.validate(trainer, test, f"epoch {epoch.index + 1}")
-    guesses = classify.conclude(run, trainer, test, CIFAR10_CLASSES, test_pixels.__getitem__)
+        metrics.validate(trainer, test, f"epoch {epoch.index + 1}")
+    guesses = metrics.evaluate_final(run, trainer, test, CIFAR10_CLASSES, test_pixels.__getitem__)
     if run.world.is_main:
         picture = run.folder / "predictions.png"
         draw_predictions(picture, test_pixels, test_labels, guesses, CIFAR10_CLASSES)

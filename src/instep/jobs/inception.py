@@ -7,11 +7,11 @@ from torch.utils.data import TensorDataset
 from torchvision.models import inception_v3
 
 import instep
-from instep.jobs import classify, folder_data
-from instep.jobs.classifier import Classifier
-from instep.jobs.folders import shared_listing
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
+from instep.jobs.images import loaders, metrics
+from instep.jobs.images.classifier import Classifier
+from instep.jobs.images.listing import shared_listing
 
 SIZE = 299
 
@@ -20,13 +20,13 @@ def make_model(classes: int = 1000) -> nn.Module:
     return inception_v3(weights=None, init_weights=True, num_classes=classes)
 
 
-def loss_fn(model: nn.Module, batch: classify.Batch) -> torch.Tensor:
+def loss_fn(model: nn.Module, batch: metrics.Batch) -> torch.Tensor:
     images, labels = batch
     main, auxiliary = model(images)
     return F.cross_entropy(main, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
 
 
-def add_noise(batch: tuple[torch.Tensor]) -> classify.Batch:
+def add_noise(batch: tuple[torch.Tensor]) -> metrics.Batch:
     """Drawn on the device under the micro-batch's seed: 10,000 such images would take 11 GB."""
     (labels,) = batch
     noise = torch.randn(len(labels), SIZE, SIZE, 3, device=labels.device)
@@ -40,7 +40,7 @@ def train(options: Options) -> None:
     if options.data:
         listing = shared_listing(run.world, options.data, options.skip_unreadable)
         classifier, images = Classifier("inception", listing.classes, SIZE), listing.digest()
-        loader, validation = folder_data.loaders(run, listing, classifier)
+        loader, validation = loaders.from_listing(run, listing, classifier)
     else:
         classifier, images = Classifier("inception", list(map(str, range(1000))), SIZE), "noise"
         labels = TensorDataset(torch.zeros(options.samples or 10_000, dtype=torch.int64))
@@ -58,9 +58,11 @@ def train(options: Options) -> None:
             trainer.set_metrics(loss=trainer.step(batch).item(), samples=len(loader.dataset))
         scheduler.step()
         if validation:
-            classify.validate(trainer, validation, f"epoch {epoch.index + 1}")
+            metrics.validate(trainer, validation, f"epoch {epoch.index + 1}")
     if validation:
-        classify.conclude(run, trainer, validation, classifier.classes, validation.dataset.pixels)
+        metrics.evaluate_final(
+            run, trainer, validation, classifier.classes, validation.dataset.pixels
+        )
 
     summary = run.report()
     run.world.print(f"{summary['samples_per_second']:.2f} images/s")

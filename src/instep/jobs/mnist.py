@@ -4,11 +4,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import instep
-from instep.jobs import classify
-from instep.jobs.classifier import Classifier
-from instep.jobs.datasets import read_mnist
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
+from instep.jobs.images import metrics
+from instep.jobs.images.classifier import Classifier
+from instep.jobs.images.datasets import read_mnist
 
 # The mean and deviation are those of MNIST's training images.
 CLASSIFIER = Classifier("mnist", list("0123456789"), 28, mean=[0.1307], std=[0.3081])
@@ -36,13 +36,13 @@ def train(options: Options) -> None:
     loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
     optimizer = run.sgd(model.parameters())
     trainer = run.trainer(
-        model, optimizer, classify.loss_fn, loader, small=True, classifier=CLASSIFIER
+        model, optimizer, metrics.loss_fn, loader, small=True, classifier=CLASSIFIER
     )
     test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
 
     for epoch in run.epochs():
         for batch in epoch:
             trainer.step(batch)
-        classify.validate(trainer, test, f"epoch {epoch.index + 1}")
-    classify.conclude(run, trainer, test, CLASSIFIER.classes, test_pixels.__getitem__)
+        metrics.validate(trainer, test, f"epoch {epoch.index + 1}")
+    metrics.evaluate_final(run, trainer, test, CLASSIFIER.classes, test_pixels.__getitem__)
     run.report()

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import instep
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
 
 ROWS = 4096
 

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import instep
-from instep.jobs import photos
-from instep.jobs.classifier import Classifier
-from instep.jobs.folders import files_under
+from instep.jobs.images import decoding
+from instep.jobs.images.classifier import Classifier
+from instep.jobs.images.listing import files_under
 
 _AT_ONCE = 32
 
@@ -68,7 +68,7 @@ def predict(run_dir: Path, places: Sequence[Path]) -> Iterator[Prediction | inst
             try:
                 read.append((path, classifier.pixels(path)))
             except instep.DataError as error:
-                if not in_a_folder or photos.is_named_as_an_image(path):
+                if not in_a_folder or decoding.is_named_as_an_image(path):
                     yield error
         if read:
             paths, pixels = zip(*read, strict=True)

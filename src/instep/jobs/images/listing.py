@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import instep
-from instep.jobs import photos
+from instep.jobs.images import decoding
 
 HELD_OUT = 0.1
 _VALIDATION = ("val", "valid", "validation", "test")
@@ -54,7 +54,7 @@ class Listing:
     classes: list[str]
     train: Split = field(default_factory=Split)
     validation: Split = field(default_factory=Split)
-    remarks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def digest(self) -> str:
         return f"{self.train.digest()}-{self.validation.digest()}"
@@ -81,8 +81,8 @@ def shared_listing(world: instep.World, root: Path, skip_unreadable: bool) -> Li
     shared = world.broadcast(listing)
     assert shared is not None
     shared.root = root
-    for remark in shared.remarks:
-        world.note(remark)
+    for note in shared.notes:
+        world.note(note)
     return shared
 
 
@@ -96,11 +96,11 @@ def list_folder(root: Path, skip_unreadable: bool = False) -> Listing:
         held = check.images(validation[name]) if validation else _held_out(paths)
         listing.train.add(paths if validation else sorted(set(paths) - set(held), key=_key), label)
         listing.validation.add(held, label)
-    listing.remarks = check.conclude(skip_unreadable)
+    listing.notes = check.report(skip_unreadable)
     if not len(listing.validation):
         raise instep.DataError(f"Each class in {root} has one image, so none can be held out.")
     if not validation:
-        listing.remarks.append(f"{HELD_OUT:.0%} of each class is held out for validation.")
+        listing.notes.append(f"{HELD_OUT:.0%} of each class is held out for validation.")
     return listing
 
 
@@ -185,7 +185,7 @@ class _Check:
             for path, problem in (pair for pairs in pool.map(_try, chunks) for pair in pairs):
                 if problem is None:
                     found.append(relative + path[prefix:])
-                elif photos.is_named_as_an_image(path):
+                elif decoding.is_named_as_an_image(path):
                     self._problems.append(problem)
                 else:
                     self._others.append(path)
@@ -193,8 +193,8 @@ class _Check:
             self._empty.append(folder)
         return found
 
-    def conclude(self, skip_unreadable: bool) -> list[str]:
-        remarks, count = [], len(self._problems)
+    def report(self, skip_unreadable: bool) -> list[str]:
+        notes, count = [], len(self._problems)
         more = [f"and {count - _NAMED_AT_MOST:,} more"] * (count > _NAMED_AT_MOST)
         named = "\n  ".join(["", *self._problems[:_NAMED_AT_MOST], *more])
         images = f"{count:,} unreadable image{'s' * (count > 1)}"
@@ -208,20 +208,20 @@ class _Check:
                 f"The class folder {self._empty[0]} has no image. Fill it or remove it."
             )
         if count:
-            remarks.append(f"skipping {images}:{named}")
+            notes.append(f"skipping {images}:{named}")
         if self._others:
-            remarks.append(
+            notes.append(
                 f"files that are no images are passed over: {len(self._others):,}, such as "
                 f"{self._others[0]}."
             )
-        return remarks
+        return notes
 
 
 def _try(paths: Iterable[str]) -> list[tuple[str, str | None]]:
     outcomes: list[tuple[str, str | None]] = []
     for path in paths:
         try:
-            photos.read(path, 32)
+            decoding.read(path, 32)
             outcomes.append((path, None))
         except instep.DataError as error:
             outcomes.append((path, str(error)))

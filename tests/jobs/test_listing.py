@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from instep import DataError
-from instep.jobs import folders, photos
+from instep.jobs.images import decoding
+from instep.jobs.images.listing import list_folder, shared_listing
 from tests.jobs.albums import COLOURS, picture, sideways, write_clean, write_untidy
 from tests.processes import on_all
 
@@ -28,24 +29,24 @@ def paths(split):
     [(("",), 1), (("train", "val"), 12), (("Train", "TEST"), 12), (("train",), 1)],
 )
 def test_an_untidy_folder_has_the_classes_and_counts_of_its_clean_twin(splits, held):
-    clean = folders.list_folder(write_clean("clean", splits=splits))
-    untidy = folders.list_folder(write_untidy("untidy", splits))
+    clean = list_folder(write_clean("clean", splits=splits))
+    untidy = list_folder(write_untidy("untidy", splits))
     trained = 12 if len(splits) == 2 else 11
     expected = list(COLOURS), *(Counter(dict.fromkeys(range(3), n)) for n in (trained, held))
     assert counts(untidy) == counts(clean) == expected
     assert not paths(untidy.train) & paths(untidy.validation)
-    assert "notes.txt" in untidy.remarks[0]
+    assert "notes.txt" in untidy.notes[0]
 
 
 def test_the_held_out_images_do_not_depend_on_where_the_folder_is():
     shutil.copytree(write_clean("one", 30), "other")
-    one, other = (folders.list_folder(Path(name).absolute()) for name in ("one", "other"))
+    one, other = (list_folder(Path(name).absolute()) for name in ("one", "other"))
     assert len(one.validation) == 9 and one.digest() == other.digest()
 
 
 def test_a_class_may_be_called_train():
     os.rename(write_clean("data") / "café", "data/train")
-    assert "train" in folders.list_folder(Path("data")).classes
+    assert "train" in list_folder(Path("data")).classes
 
 
 def test_a_photo_is_turned_upright_and_deep_or_clear_pixels_keep_their_look():
@@ -54,26 +55,26 @@ def test_a_photo_is_turned_upright_and_deep_or_clear_pixels_keep_their_look():
     grey = np.asarray(image.convert("L"))
     Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
     Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save("clear.png")
-    assert np.abs(np.asarray(photos.read("phone.jpg", 64), int) - image).mean() < 12
-    assert np.array_equal(np.asarray(photos.read("deep.png", 64))[..., 0], grey)
-    assert photos.read("clear.png", 64).getpixel((0, 0)) == (255, 255, 255)
+    assert np.abs(np.asarray(decoding.read("phone.jpg", 64), int) - image).mean() < 12
+    assert np.array_equal(np.asarray(decoding.read("deep.png", 64))[..., 0], grey)
+    assert decoding.read("clear.png", 64).getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_unreadable_images_are_named_or_skipped():
     folder = write_clean("data") / "café"
-    whole = folders.list_folder(Path("data"))
+    whole = list_folder(Path("data"))
     (folder / "cut.png").write_bytes((folder / "00.png").read_bytes()[:2000])
     (folder / "empty.jpg").touch()
     (folder / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (folder / "gone.png").symlink_to("nowhere.png")
     Image.new("1", (11_000, 11_000)).save(folder / "huge.png")
     with pytest.raises(DataError, match="5 unreadable images") as caught:
-        folders.list_folder(Path("data"))
+        list_folder(Path("data"))
     for words in ("cut.png", "empty.jpg", "phone.HEIC", "gone.png", "--skip-unreadable"):
         assert words in str(caught.value)
     assert "huge.png has more than 120,000,000 pixels" in str(caught.value)
-    skipping = folders.list_folder(Path("data"), skip_unreadable=True)
-    assert skipping.digest() == whole.digest() and "skipping 5" in skipping.remarks[0]
+    skipping = list_folder(Path("data"), skip_unreadable=True)
+    assert skipping.digest() == whole.digest() and "skipping 5" in skipping.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -94,14 +95,14 @@ def test_a_folder_that_cannot_train_a_classifier_is_explained(remove, add, words
     for name in add:
         (root / name).mkdir()
     with pytest.raises(DataError, match=words):
-        folders.list_folder(root)
+        list_folder(root)
 
 
 def test_one_worker_of_a_host_reads_the_files():
     def listed(world):
-        read, opened = photos.read, []
-        photos.read = lambda path, least: opened.append(path) or read(path, least)
-        return len(folders.shared_listing(world, Path("data"), False).train), len(opened)
+        read, opened = decoding.read, []
+        decoding.read = lambda path, least: opened.append(path) or read(path, least)
+        return len(shared_listing(world, Path("data"), False).train), len(opened)
 
     write_clean("data")
     assert on_all(3, listed) == [(33, 36), (33, 0), (33, 0)]

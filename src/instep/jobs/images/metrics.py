@@ -1,4 +1,4 @@
-"""What the classifiers share."""
+"""A classifier's loss, its validation after each epoch, and its final evaluation."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import instep
-from instep.jobs import mistakes
-from instep.jobs.run import Run
-from instep.jobs.text import printable
+from instep.jobs.common.run import Run
+from instep.jobs.common.text import printable
+from instep.jobs.images import mistakes
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -22,7 +22,7 @@ def loss_fn(model: nn.Module, batch: Batch) -> torch.Tensor:
     return F.cross_entropy(model(images), labels)
 
 
-def metrics(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+def loss_and_accuracy(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
     images, labels = batch
     logits = model(images).float()
     losses = F.cross_entropy(logits, labels, reduction="none")
@@ -30,22 +30,22 @@ def metrics(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def validate(trainer: instep.Trainer, loader: instep.Loader, title: str) -> None:
-    _announce(trainer, title, len(loader.dataset), **trainer.evaluate(metrics, loader))
+    _show(trainer, title, len(loader.dataset), **trainer.evaluate(loss_and_accuracy, loader))
 
 
-def conclude(
+def evaluate_final(
     run: Run,
     trainer: instep.Trainer,
     loader: instep.Loader,
     classes: Sequence[str],
     pixels_of: Callable[[int], torch.Tensor],
 ) -> torch.Tensor:
-    """Judge the final model, class by class, and keep its mistakes. Returns its guesses."""
+    """Evaluate the final model, class by class, and keep its mistakes. Returns its guesses."""
     confidences, guesses, labels, losses = trainer.predict(_guess, loader)
     totals = labels.bincount(minlength=len(classes))
     right = labels[guesses == labels].bincount(minlength=len(classes))
     loss, accuracy = fmean(losses.tolist()), int(right.sum()) / len(labels)
-    _announce(trainer, "final model", len(labels), loss, accuracy)
+    _show(trainer, "final model", len(labels), loss, accuracy)
     pairs = zip(classes, right.tolist(), totals.tolist(), strict=True)
     accuracies = {name: count / total for name, count, total in pairs if total}
     trainer.set_metrics(**{f"accuracy/{name}": value for name, value in accuracies.items()})
@@ -64,9 +64,7 @@ def _guess(model: nn.Module, batch: Batch) -> tuple[torch.Tensor, ...]:
     return *logits.softmax(1).max(1), labels, F.cross_entropy(logits, labels, reduction="none")
 
 
-def _announce(
-    trainer: instep.Trainer, title: str, samples: int, loss: float, accuracy: float
-) -> None:
+def _show(trainer: instep.Trainer, title: str, samples: int, loss: float, accuracy: float) -> None:
     trainer.set_metrics(loss=loss, accuracy=accuracy, samples=samples)
     trainer.world.print(
         f"{title}: validation loss {loss:.4f}, accuracy {accuracy:.2%} of {samples:,} images"

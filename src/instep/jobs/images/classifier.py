@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import instep
-from instep.jobs import photos
+from instep.jobs.images import decoding
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _JOBS_OWN = ("mnist", "cifar10", "inception")
@@ -35,7 +35,7 @@ class Classifier:
     def pixels(self, path: str | Path) -> torch.Tensor:
         """The image's middle square, as uint8."""
         size = self.image_size
-        image = ImageOps.fit(photos.read(path, size), (size, size), Image.Resampling.BILINEAR)
+        image = ImageOps.fit(decoding.read(path, size), (size, size), Image.Resampling.BILINEAR)
         return as_tensor(image.convert("L") if len(self.mean) == 1 else image)
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:

@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import instep
-from instep.jobs import classify, folder_data
-from instep.jobs.classifier import Classifier, for_model
-from instep.jobs.folders import shared_listing
-from instep.jobs.options import Options
-from instep.jobs.run import Run
+from instep.jobs.common.options import Options
+from instep.jobs.common.run import Run
+from instep.jobs.images import loaders, metrics
+from instep.jobs.images.classifier import Classifier, for_model
+from instep.jobs.images.listing import shared_listing
 
 WARM_UP = 0.1
 
 
-def loss_fn(model: nn.Module, batch: classify.Batch) -> torch.Tensor:
+def loss_fn(model: nn.Module, batch: metrics.Batch) -> torch.Tensor:
     images, labels = batch
     return F.cross_entropy(model(images), labels, label_smoothing=0.1)
 
@@ -58,7 +58,7 @@ def train(options: Options) -> None:
         model = classifier.build(download=True)
     check_size(model, classifier)
     model = run.place(model)
-    loader, validation = folder_data.loaders(run, listing, classifier)
+    loader, validation = loaders.from_listing(run, listing, classifier)
     optimizer, steps = make_optimizer(model, run.options), (run.options.epochs or 0) * len(loader)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
     trainer = run.trainer(
@@ -76,6 +76,6 @@ def train(options: Options) -> None:
             trainer.step(batch)
             trainer.log(lr=scheduler.get_last_lr()[0])
             scheduler.step()
-        classify.validate(trainer, validation, f"epoch {epoch.index + 1}")
-    classify.conclude(run, trainer, validation, classifier.classes, validation.dataset.pixels)
+        metrics.validate(trainer, validation, f"epoch {epoch.index + 1}")
+    metrics.evaluate_final(run, trainer, validation, classifier.classes, validation.dataset.pixels)
     run.report()

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import instep
-from instep.jobs.classifier import Classifier
-from instep.jobs.options import Options
+from instep.jobs.common.options import Options
+from instep.jobs.images.classifier import Classifier
 
-# With --exact and no --micro-batch, a batch is cut into this many pieces: the most useful workers.
-_EXACT_PIECES = 8
-_SMALLEST_PIECE = 4
+# With --exact and no --micro-batch. It is also the most workers that such a run can use.
+_EXACT_MICRO_BATCHES = 8
+_SMALLEST_MICRO_BATCH = 4
 
 
 class Run:
@@ -46,11 +46,11 @@ class Run:
             self.global_batch = options.batch_size * self.world.size
         self.micro_batch = options.micro_batch or most_at_once
         if options.exact and not options.micro_batch:
-            piece = max(_SMALLEST_PIECE, -(-self.global_batch // _EXACT_PIECES))
-            self.micro_batch = min(piece, most_at_once or piece)
+            size = max(_SMALLEST_MICRO_BATCH, -(-self.global_batch // _EXACT_MICRO_BATCHES))
+            self.micro_batch = min(size, most_at_once or size)
         elif self.micro_batch and not options.micro_batch:
             # No worker should idle for the sake of a limit that its share is already under.
-            share = max(_SMALLEST_PIECE, self.global_batch // self.world.size)
+            share = max(_SMALLEST_MICRO_BATCH, self.global_batch // self.world.size)
             self.micro_batch = min(self.micro_batch, share)
         if earlier:
             self._keep_batches(earlier["settings"], earlier["config"].get("batch_size"))

@@ -8,10 +8,10 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 import instep
-from instep.jobs import photos
-from instep.jobs.classifier import Classifier, as_tensor
-from instep.jobs.folders import Listing, Split
-from instep.jobs.run import Run
+from instep.jobs.common.run import Run
+from instep.jobs.images import decoding
+from instep.jobs.images.classifier import Classifier, as_tensor
+from instep.jobs.images.listing import Listing, Split
 
 # Below this size, zooming would blur away what little there is, so the image is only shifted.
 _SMALL = 64
@@ -37,11 +37,11 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
         if size < _SMALL:
             pixels = self._shift(self._classifier.pixels(path))
         else:
-            pixels = as_tensor(self._zoom(photos.read(path, size * 3 // 2)))
+            pixels = as_tensor(self._zoom(decoding.read(path, size * 3 // 2)))
         return pixels.flip(2) if torch.rand(()) < 0.5 else pixels
 
 
-def loaders(
+def from_listing(
     run: Run, listing: Listing, classifier: Classifier
 ) -> tuple[instep.Loader, instep.Loader]:
     world = run.world

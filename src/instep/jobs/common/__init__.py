@@ -1,0 +1,1 @@
+"""What all jobs share: their flags, and the set-up that follows from them."""
