@@ -16,7 +16,7 @@ import instep
 from instep.jobs import toy
 from instep.jobs.common.options import Options
 from tests import exact_model
-from tests.data.test_feed import rows_of_a_changing_data_set
+from tests.data.test_sources import rows_of_a_changing_data_set
 from tests.processes import error_on, on_all, outcome, summary
 from tests.reference import (
     OneByOne,
@@ -29,8 +29,8 @@ from tests.reference import (
     points,
     train,
 )
-from tests.step.test_backward import sequences, token_loss
 from tests.step.test_precision import skipped_with_a_half_loss
+from tests.step.test_step import sequences, token_loss
 
 
 @functools.cache

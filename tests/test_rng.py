@@ -16,10 +16,10 @@ class Drawing:
         return torch.rand(()).item(), self.draw() if self.when(index) else None
 
 
-def loaded(dataset, pieces):
+def loaded(dataset, spans):
     seeds = rng.SampleSeeds()
-    with rng.Draws(torch.device("cpu")):
-        return [row for piece in pieces for row in seeds.load(dataset, piece, (0,), piece)]
+    with rng.ForkedRng(torch.device("cpu")):
+        return [row for span in spans for row in seeds.load(dataset, span, (0,), span)]
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.random, np.random.randn])

@@ -6,6 +6,7 @@ worker        one process, with one device
 host          the workers that the launcher put on one machine
 global batch  the samples of one step, over all workers
 micro-batch   the part of a global batch that one forward pass sees
+local batch   one worker's micro-batches of a global batch
 step          one global batch trained on
 replica       one copy of the weights; under all-reduce the whole job is one replica
 round         the steps between two averagings of the replicas
@@ -28,9 +29,9 @@ if TYPE_CHECKING:
     )
     from instep.evaluation import evaluate, predict
     from instep.launcher.function import launch
-    from instep.sync.strategies import AllReduce, DiLoCo, LocalSGD
+    from instep.means import Mean
+    from instep.parallel.settings import AllReduce, DiLoCo, LocalSGD
     from instep.trainer.trainer import Trainer
-    from instep.weighing import Mean
     from instep.weights import fingerprint
     from instep.world import World, init
 
@@ -59,11 +60,11 @@ __all__ = [
 # Names load on first use, so that the command line and the launcher never import torch.
 _HOMES = {
     **{name: "errors" for name in __all__ if name.endswith("Error")},
-    "AllReduce": "sync.strategies",
-    "DiLoCo": "sync.strategies",
+    "AllReduce": "parallel.settings",
+    "DiLoCo": "parallel.settings",
     "Loader": "data.loader",
-    "LocalSGD": "sync.strategies",
-    "Mean": "weighing",
+    "LocalSGD": "parallel.settings",
+    "Mean": "means",
     "Trainer": "trainer.trainer",
     "World": "world",
     "evaluate": "evaluation",

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep import rng, weighing
+from instep import rng
 from instep.data import nested
-from instep.data.feed import Feed, Order
 from instep.data.loader import Loader, require_loader
-from instep.data.sources import Piece
+from instep.data.plan import MicroBatch
+from instep.data.source import Source, make_source
 from instep.errors import DataError, UsageError
-from instep.step.buffers import Slots, Snapshot
+from instep.means import refuse_model_output, weigh
+from instep.parallel.buffers import Buffers, SavedBuffers
 from instep.world import World
 
 BatchFunction = Callable[[Any, Any], Any]
@@ -37,7 +38,7 @@ class _Tally:
             total, count = float(value.sum(dtype=torch.float64)), Fraction(value.numel())
             times = Fraction(1)
         else:
-            mean, weight = weighing.weigh(f"The metric {name!r}", value, samples)
+            mean, weight = weigh(f"The metric {name!r}", value, samples)
             total, count = float(mean), Fraction(float(weight))
             times = count
         self.count += count
@@ -64,15 +65,15 @@ def evaluate(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) 
     """
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     with _pass_over("evaluate", world, model, fn, loader) as (_, outputs):
-        for piece, values in outputs:
-            weighing.refuse_model_output("evaluate's function", values)
+        for micro_batch, values in outputs:
+            refuse_model_output("evaluate's function", values)
             if not isinstance(values, Mapping):
                 raise UsageError(
                     f"evaluate's function returned a {type(values).__name__}. Return a dict, as in "
                     '{"accuracy": model(x).argmax(1) == y}.'
                 )
             for name, value in values.items():
-                tallies[name].add(value, name, piece.samples)
+                tallies[name].add(value, name, micro_batch.samples)
     merged: dict[str, _Tally] = defaultdict(_Tally)
     for theirs in world.group.gather("evaluate", dict(tallies)):
         for name, tally in theirs.items():
@@ -88,17 +89,12 @@ def predict(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) -
     An output is a tensor, a list, or a tuple or dict of them. A sharded stream's come worker by
     worker. Every worker must call it, and all get the same result.
     """
-    with _pass_over("predict", world, model, fn, loader) as (order, outputs):
-        mine = [(piece.position, nested.map_tensors(out, _own_copy)) for piece, out in outputs]
+    with _pass_over("predict", world, model, fn, loader) as (source, outputs):
+        mine = [(each.position, nested.map_tensors(out, _own_copy)) for each, out in outputs]
     placed = [each for theirs in world.group.gather("predict", mine) for each in theirs]
     if not placed:
         raise DataError("Nothing was predicted: the loader gave no samples.")
-    if not loader.sharded:
-        placed.sort(key=lambda each: each[0])
-    rows = None
-    if order is not None and order.digest is not None and order.indices != sorted(order.indices):
-        rows = sorted(range(len(order.indices)), key=order.indices.__getitem__)
-    return nested.join([output for _, output in placed], rows)
+    return source.join(placed)
 
 
 def _own_copy(value: Any) -> Any:
@@ -109,30 +105,26 @@ def _own_copy(value: Any) -> Any:
 @contextmanager
 def _pass_over(
     call: str, world: World, model: nn.Module, fn: BatchFunction, loader: Loader
-) -> Iterator[tuple[Order | None, Iterator[tuple[Piece, Any]]]]:
+) -> Iterator[tuple[Source, Iterator[tuple[MicroBatch, Any]]]]:
     """`fn`'s output for each of this worker's micro-batches, leaving no trace on the training."""
-    feed = Feed(world, require_loader(loader), training=False)
-    generators = [(each, each.get_state()) for each in loader.generators()]
-    order = feed.order(0)
-    for generator, state in generators:
-        generator.set_state(state)
-    world.group.require_same(call, loader.facts() | {"the sampler's order": order and order.digest})
-    draws = rng.Draws(world.device)
+    source = make_source(world, require_loader(loader), training=False)
+    world.group.require_same(call, loader.facts() | {"the sampler's order": source.begin(0)})
+    forked = rng.ForkedRng(world.device)
     # Some buffers move even in eval mode, such as an observer's range.
-    buffers = Snapshot(Slots.of(model).others)
+    buffers = SavedBuffers(Buffers.of(model).others)
 
-    def outputs() -> Iterator[tuple[Piece, Any]]:
-        for work in feed.batches(0, order):
-            for piece in work.pieces:
-                draws.seed(world.seed, "evaluate", piece.position)
-                yield piece, fn(model, piece.data)
+    def outputs() -> Iterator[tuple[MicroBatch, Any]]:
+        for batch in source.batches():
+            for micro_batch in batch.micro_batches:
+                forked.seed(world.seed, "evaluate", micro_batch.position)
+                yield micro_batch, fn(model, micro_batch.data)
                 buffers.restore()
 
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), draws:
-            yield order, outputs()
+        with torch.no_grad(), forked:
+            yield source, outputs()
     finally:
         # Through train(), parents first, since some layers do more there than set a flag.
         for module, training in modes:

@@ -10,13 +10,18 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from instep.device import default_generators
+
+#: What a seed is derived from, such as (the run's seed, "shuffle", the epoch).
+Key = tuple[int | str, ...]
+
 _THREE_SEEDS = struct.Struct("<QII")
 _STRIDE, _WORD = 0x9E3779B1, 2**32 - 1
 _WATCHED = 256
 _FIRST_DRAWS = np.random.RandomState(0).random_sample(), random.Random(0).random()
 
 
-def _seeds(key: tuple[int | str, ...]) -> tuple[int, int, int]:
+def _seeds(key: Key) -> tuple[int, int, int]:
     # All three libraries use a Mersenne Twister, so one seed would give them related draws.
     return _THREE_SEEDS.unpack(hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
 
@@ -31,17 +36,11 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-def _torch_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
+class ForkedRng:
+    """Like `torch.random.fork_rng`, for the global generators of torch, NumPy and `random`.
 
-
-class Draws:
-    """Borrows the global generators of torch, NumPy and `random`, and puts them back.
-
-        with draws:
-            draws.seed(0, "sample", epoch, position)
+        with forked:
+            forked.seed(0, "sample", epoch, position)
             ...
 
     It runs in every step, so it avoids the slow calls: `torch.manual_seed` visits every kind of
@@ -49,7 +48,7 @@ class Draws:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._torch = _torch_generators(device)
+        self._torch = default_generators(device)
         self._spare = np.random.MT19937(0)
 
     def __enter__(self) -> None:
@@ -73,7 +72,7 @@ class Draws:
 
 
 class SampleSeeds:
-    """Loads each sample under seeds of its own. Use it within `Draws`.
+    """Loads each sample under seeds of its own. Use it within `ForkedRng`.
 
     Seeding NumPy and `random` costs more than loading a row of a tensor. So the first samples are
     watched, and if none draws from those two, they are only checked after each micro-batch. One
@@ -83,9 +82,7 @@ class SampleSeeds:
     def __init__(self) -> None:
         self._to_watch, self._draws = _WATCHED, False
 
-    def load(
-        self, dataset: Any, indices: Sequence[Any], key: tuple[int | str, ...], positions: range
-    ) -> list[Any]:
+    def load(self, dataset: Any, indices: Sequence[Any], key: Key, positions: range) -> list[Any]:
         for_torch, for_numpy, for_python = _seeds((*key, "samples"))
         # An odd stride never repeats a 32-bit seed within an epoch.
         offsets = range(positions.start * _STRIDE, positions.stop * _STRIDE, _STRIDE)
@@ -118,20 +115,20 @@ def _next_draws() -> tuple[float, float]:
     return np.random.random(), random.random()
 
 
-def capture(device: torch.device) -> dict[str, Any]:
+def get_state(device: torch.device) -> dict[str, Any]:
     """The user's global generators, as values that load with `weights_only=True`."""
     numpy_state: Any = np.random.get_state(legacy=False)
     numpy_state["state"] = {k: np.asarray(v).tolist() for k, v in numpy_state["state"].items()}
     return {
-        "torch": [g.get_state() for g in _torch_generators(device)],
+        "torch": [g.get_state() for g in default_generators(device)],
         "numpy": numpy_state,
         "python": random.getstate(),
     }
 
 
-def restore(captured: dict[str, Any], device: torch.device) -> None:
+def set_state(saved: dict[str, Any], device: torch.device) -> None:
     # Not strict: a run may move between the CPU and a GPU.
-    for torch_generator, state in zip(_torch_generators(device), captured["torch"], strict=False):
+    for torch_generator, state in zip(default_generators(device), saved["torch"], strict=False):
         torch_generator.set_state(state)
-    np.random.set_state(captured["numpy"])
-    random.setstate(captured["python"])
+    np.random.set_state(saved["numpy"])
+    random.setstate(saved["python"])

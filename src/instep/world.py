@@ -12,6 +12,7 @@ from tqdm import tqdm
 from instep import hardware, rng
 from instep.comm.group import as_received
 from instep.comm.joining import Job, join
+from instep.device import processor_name
 from instep.errors import UsageError, notice, whole_number
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class World:
                 print(*values, **{"flush": True, **options})
 
     def note(self, text: str) -> None:
-        """Like `print`, for a remark on standard error. Local."""
+        """Like `print`, for a note on standard error. Local."""
         if self.is_main:
             with tqdm.external_write_mode(file=sys.stderr, nolock=True):
                 notice(text)
@@ -81,12 +82,9 @@ class World:
 
     def arithmetic(self) -> dict[str, Any]:
         """What decides the bits that this worker computes, besides the program. Local."""
-        processor = torch.backends.cpu.get_cpu_capability()
-        if self.device.type == "cuda":
-            processor = torch.cuda.get_device_name(self.device)
         return {
             "torch": str(torch.__version__),
-            "processor": processor,
+            "processor": processor_name(self.device),
             "threads": torch.get_num_threads(),
         }
 

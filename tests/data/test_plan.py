@@ -2,7 +2,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep.data import plan
-from instep.data.feed import Dealer
 
 sizes, workers = st.integers(1, 400), st.integers(1, 12)
 micro_batches = st.none() | st.integers(1, 70)
@@ -21,14 +20,13 @@ def test_each_sample_goes_to_one_worker_once(samples, batch, micro, size, drop, 
     seen = []
     for step in range(plan.steps_in_epoch(samples, batch, drop)):
         rows = range(samples)[step * batch : (step + 1) * batch]
-        works = [
-            Dealer(micro, size, r, least, rotates)(step, rows.start, rows) for r in range(size)
-        ]
-        pieces = sorted(piece for work in works for piece in work.pieces)
-        assert [piece.number for piece in pieces] == list(range(works[0].micro_batches))
-        assert all(0 < piece.samples == len(piece.data) <= (micro or batch) for piece in pieces)
-        assert all(piece.position == piece.data[0] for piece in pieces)
-        seen += [row for piece in pieces for row in piece.data]
+        splitters = [plan.Splitter(micro, size, rank, least, rotates) for rank in range(size)]
+        local = [split(step, rows.start, rows) for split in splitters]
+        parts = sorted(each for batch in local for each in batch.micro_batches)
+        assert [each.number for each in parts] == list(range(local[0].global_micro_batches))
+        assert all(0 < each.samples == len(each.data) <= (micro or batch) for each in parts)
+        assert all(each.position == each.data[0] for each in parts)
+        seen += [row for each in parts for row in each.data]
     assert seen == list(range(samples - samples % batch if drop else samples))
 
 
@@ -38,8 +36,9 @@ def test_with_a_micro_batch_the_cut_ignores_the_workers(samples, micro, size):
 
 
 @given(sizes, micro_batches, workers)
-def test_the_deal_is_even_and_any_idle_workers_come_last(samples, micro, size):
-    counts = [len(plan.share(samples, micro, size, rank).mine) for rank in range(size)]
+def test_the_split_is_even_and_any_idle_workers_come_last(samples, micro, size):
+    local = [plan.Splitter(micro, size, rank)(0, 0, range(samples)) for rank in range(size)]
+    counts = [len(batch.micro_batches) for batch in local]
     assert counts == sorted(counts, reverse=True) and counts[0] - counts[-1] <= 1
 
 

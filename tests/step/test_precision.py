@@ -61,9 +61,9 @@ def test_the_loss_scale_is_shared_and_survives_a_resume():
 
 def test_the_scale_grows_after_clean_steps_and_is_not_blamed_for_ever():
     precision = Precision("fp16", torch.device("cpu"))
-    assert [precision.absorbs(True) for _ in range(17)] == [True] * 16 + [False]
+    assert [precision.update_scale(True) for _ in range(17)] == [True] * 16 + [False]
     for _ in range(2000):
-        precision.absorbs(False)
+        precision.update_scale(False)
     assert precision.scale == 2
 
 

@@ -145,7 +145,7 @@ def test_a_dict_is_restored_into_the_objects_that_it_holds():
     assert on_all(2, work) == on_all(2, work) == [([1, 1], [5], {"loss": 2})] * 2
 
 
-def test_layers_that_the_loop_thawed_and_added_stay_so_after_a_resume():
+def test_layers_that_the_loop_unfroze_and_added_stay_so_after_a_resume():
     def work(world, folder, steps):
         model = mlp()
         model[0].requires_grad_(False)

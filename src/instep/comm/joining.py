@@ -17,6 +17,7 @@ from instep.comm.coordinator import Coordinator
 from instep.comm.group import Group, Transport, require_same
 from instep.comm.rendezvous import Rendezvous, WorkerInfo, run_rendezvous
 from instep.comm.watchdog import Reporter, Watchdog
+from instep.device import CPU, gpu_uuids
 from instep.errors import UsageError
 from instep.hardware import Resources
 from instep.topology import Topology, detect, refuse_unused_allocation
@@ -54,7 +55,7 @@ def join(device: torch.device | None, timeout: float) -> Job:
     addresses = [each.get("address", network.LOOPBACK) for each in rendezvous.infos]
     names = _host_names(resources, addresses)
     polls = hardware.cores_for(topology.rank, resources) >= 1
-    transport = Transport(topology.rank, hosts, torch.device("cpu"), "gloo", polls)
+    transport = Transport(topology.rank, hosts, CPU, "gloo", polls)
 
     watchdog = None
     if topology.size > 1:
@@ -78,8 +79,7 @@ def _reporter(topology: Topology) -> Reporter:
 
 def _my_info(topology: Topology, device: torch.device | None) -> WorkerInfo:
     on_gpu = torch.cuda.is_available() if device is None else device.type == "cuda"
-    count = torch.cuda.device_count() if on_gpu else 0
-    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    gpus = gpu_uuids() if on_gpu else []
     return {
         "resources": asdict(hardware.local_resources(topology.host_index, gpus)),
         "device": "cuda" if on_gpu else "cpu",

@@ -46,6 +46,10 @@ class Calls:
             self._entered = time.perf_counter()
         return self
 
+    def count_as(self, seconds: float) -> None:
+        """Have the current call count as having waited this long so far."""
+        self._entered = time.perf_counter() - seconds
+
     def __enter__(self) -> None:
         self._depth += 1
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from instep import rng
 from instep.data import plan
+from instep.device import CPU
 from instep.errors import DataError, UsageError, whole_number
 
 DATALOADER_REMEDY = (
@@ -133,8 +134,8 @@ class Loader:
         samplers = self._samplers()
         if not samplers:
             return None
-        with (draws := rng.Draws(torch.device("cpu"))):
-            draws.seed(seed, "sampler", epoch)
+        with (forked := rng.ForkedRng(CPU)):
+            forked.seed(seed, "sampler", epoch)
             for sampler in samplers:
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,16 @@ def _collate(rows: list[Any], path: str) -> Any:
         ) from None
 
 
+def flatten(value: Any) -> tuple[list[Any], Hashable]:
+    """What is inside nested tuples, lists and dicts, and a key for the way they are nested."""
+    if not isinstance(value, tuple | list | dict):
+        return [value], None
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    parts = [(key, *flatten(item)) for key, item in items]
+    structure = type(value), *((key, inner) for key, _, inner in parts)
+    return [leaf for _, leaves, _ in parts for leaf in leaves], structure
+
+
 def map_tensors(value: Any, move: Callable[[Any], Any]) -> Any:
     """`value` with `move` applied to each tensor, and to each object that has its own `to`."""
     if hasattr(value, "to"):
@@ -89,7 +99,7 @@ def map_tensors(value: Any, move: Callable[[Any], Any]) -> Any:
     return _rebuilt(value, {key: map_tensors(item, move) for key, item in fields.items()})
 
 
-def join(outputs: list[Any], order: list[int] | None, path: str = "the output") -> Any:
+def join(outputs: list[Any], order: list[int] | None = None, path: str = "the output") -> Any:
     """The outputs of consecutive micro-batches as one, with its rows taken in `order`."""
     first = outputs[0]
     if all(output is None for output in outputs):

@@ -1,7 +1,28 @@
-"""The batch plan: pure arithmetic from sizes to the samples of each worker."""
+"""The batch plan: pure arithmetic from sizes to the micro-batches of each worker."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class MicroBatch(NamedTuple):
+    #: Its place among the global batch's micro-batches.
+    number: int
+    #: The position in the epoch of its first sample.
+    position: int
+    samples: int
+    #: Its rows as planned, and once they are loaded, the batch that the user's function gets.
+    data: Any
+
+
+class LocalBatch(NamedTuple):
+    """One worker's part of one global batch."""
+
+    #: The global batch's place in its epoch.
+    number: int
+    global_samples: int
+    global_micro_batches: int
+    micro_batches: list[MicroBatch]
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -15,31 +36,36 @@ def steps_in_epoch(samples: int, global_batch: int, drop_last: bool) -> int:
     return samples // global_batch if drop_last else -(-samples // global_batch)
 
 
+@lru_cache(maxsize=1024)
 def cut(samples: int, micro_batch: int | None, workers: int, least: int = 1) -> list[range]:
     """The micro-batches of one global batch, as ranges of its rows. None is empty.
 
     With `micro_batch` the cut ignores `workers`. It is even, so 33 samples at 32 give 17 and 16
-    and leave no sample alone with a BatchNorm. Without, each worker gets one piece, of at least
-    `least` samples where the batch has that many.
+    and leave no sample alone with a BatchNorm. Without, each worker gets one micro-batch, of at
+    least `least` samples where the batch has that many.
     """
     if micro_batch is not None:
-        pieces = -(-samples // micro_batch)
+        count = -(-samples // micro_batch)
     else:
-        pieces = min(workers, samples, max(1, samples // least))
-    return [part(samples, pieces, index) for index in range(pieces)]
+        count = min(workers, samples, max(1, samples // least))
+    return [part(samples, count, index) for index in range(count)]
 
 
-class Share(NamedTuple):
-    """One worker's part of a global batch."""
+class Splitter(NamedTuple):
+    """Takes one worker's consecutive micro-batches out of a global batch."""
 
-    #: The number of micro-batches in the whole global batch.
-    micro_batches: int
-    #: This worker's, each with its index among all of them.
-    mine: tuple[tuple[int, range], ...]
+    micro_batch: int | None
+    workers: int
+    rank: int
+    least: int = 1
+    #: Rotate the ranks from batch to batch, so that small batches still occupy all workers.
+    rotates: bool = False
 
-
-@lru_cache(maxsize=1024)
-def share(samples: int, micro_batch: int | None, workers: int, rank: int, least: int = 1) -> Share:
-    """Deal out whole micro-batches, consecutive ones to each worker."""
-    pieces = cut(samples, micro_batch, workers, least)
-    return Share(len(pieces), tuple((i, pieces[i]) for i in part(len(pieces), workers, rank)))
+    def __call__(self, number: int, position: int, rows: Sequence[Any]) -> LocalBatch:
+        spans = cut(len(rows), self.micro_batch, self.workers, self.least)
+        rank = (self.rank - number * len(spans)) % self.workers if self.rotates else self.rank
+        mine = []
+        for index in part(len(spans), self.workers, rank):
+            start, stop = spans[index].start, spans[index].stop
+            mine.append(MicroBatch(index, position + start, stop - start, rows[start:stop]))
+        return LocalBatch(number, len(rows), len(spans), mine)

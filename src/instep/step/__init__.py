@@ -1,1 +1,1 @@
-"""One micro-batched backward pass, and the exchange that ends it."""
+"""One training step. `step.py` has it from top to bottom."""

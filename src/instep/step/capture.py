@@ -7,13 +7,19 @@ graph of it. Every taped pass is a real one, so no warm-up moves a weight or a s
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils import _pytree as pytree
 
-from instep.step.losses import Values
+from instep import device
+from instep.data import nested
+from instep.data.plan import LocalBatch, MicroBatch
+from instep.means import Values
+from instep.parallel.reducer import Accumulator
+from instep.step.eager import EagerLoss
+from instep.step.loss import LossFunction, Trained
+from instep.step.precision import Precision
 from instep.step.tape import Program, Tape
 from instep.world import World
 
@@ -32,33 +38,49 @@ class _Shape:
     replay: Callable[..., Any] | None = None
 
 
-class Capture:
-    def __init__(self, world: World, model: nn.Module) -> None:
-        self._world, self._modules = world, list(model.modules())
+class CapturedLoss(EagerLoss):
+    def __init__(self, world: World, trained: Trained, precision: Precision) -> None:
+        super().__init__(trained, precision)
+        self._world, self._modules = world, list(trained.model.modules())
         self._shapes: dict[Hashable, _Shape] = {}
-        self._has_remarked = False
+        self._scale, self._has_noted = precision.scale, False
 
-    def forget(self) -> None:
-        self._shapes.clear()
+    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
+        super().begin(loss_fn, batch, weight)
+        if self._scale != self._precision.scale:  # The tapes hold it as a constant.
+            self._scale = self._precision.scale
+            self._shapes.clear()
 
-    def run(self, kind: Hashable, batch: Any, differentiate: Callable[[], Result]) -> Result:
-        """What `differentiate` gives for `batch`. Passes of one `kind` and shape must be alike."""
-        inputs, structure = _flatten(batch)
+    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> Values:
+        values, gradients = self._run(micro_batch)
+        into.add_gradients(gradients, empty=values["loss"][1] == 0)
+        return values
+
+    def _differentiate(self, micro_batch: MicroBatch) -> Result:
+        (values, loss, weight), parameters = self._forward(micro_batch), self._trained.parameters
+        if not loss.requires_grad:
+            return values, [None] * len(parameters)
+        return values, torch.autograd.grad(loss, parameters, weight, allow_unused=True)
+
+    def _run(self, micro_batch: MicroBatch) -> Result:
+        differentiate = partial(self._differentiate, micro_batch)
+        kind = self._loss_fn, self._weight, micro_batch.samples
+        inputs, structure = _flatten(micro_batch.data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
-            return self._give_up("a batch holds more than tensors", differentiate)
+            return self._run_eagerly("a batch holds more than tensors", differentiate)
         layouts = [(each.shape, each.stride(), each.dtype) for each in inputs]
         key = (kind, structure, *layouts, *[module.training for module in self._modules])
         shape = self._shapes.get(key)
         if shape is None:
             if len(self._shapes) == _MOST_SHAPES:
-                return self._give_up("the batches or the loss_fn keep changing", differentiate)
+                return self._run_eagerly("the batches or the loss_fn keep changing", differentiate)
             shape = self._shapes[key] = _Shape()
         if shape.replay is not None:
             with torch.inference_mode():
                 values, gradients = shape.replay(*inputs)
             return dict(zip(shape.names, values, strict=True)), gradients
         if shape.tapes == _MOST_TAPES:
-            return self._give_up("no two passes run the same operators", differentiate)
+            return self._run_eagerly("no two passes run the same operators", differentiate)
         return self._tape(shape, inputs, differentiate)
 
     def _tape(
@@ -72,50 +94,27 @@ class Capture:
         shape.tapes += 1
         if tape.obstacle:
             shape.tapes = _MOST_TAPES
-            self._remark(f"the pass {tape.obstacle}")
+            self._note(f"the pass {tape.obstacle}")
         elif shape.program and shape.program.same_as(program) and shape.names == list(values):
-            shape.replay = program.function()
-            if self._world.device.type == "cuda":
-                shape.replay = _Graph(shape.replay)
+            shape.replay = device.graphed(program.function(), self._world.device)
         shape.program, shape.names = program, list(values)
         return values, gradients
 
-    def _give_up(self, reason: str, differentiate: Callable[[], Result]) -> Result:
-        self._remark(reason)
+    def _run_eagerly(self, reason: str, differentiate: Callable[[], Result]) -> Result:
+        self._note(reason)
         if not self._world.exact:
             return differentiate()
-        # Under a tape torch may pick other kernels, and which worker gave up must not matter.
+        # Under a tape torch may pick other kernels, and all workers must use the same ones.
         with Tape([], self._world.device):
             return differentiate()
 
-    def _remark(self, reason: str) -> None:
-        if not self._has_remarked:
-            self._has_remarked = True
+    def _note(self, reason: str) -> None:
+        if not self._has_noted:
+            self._has_noted = True
             self._world.note(f"some passes are not captured and run as usual, because {reason}.")
 
 
 def _flatten(batch: Any) -> tuple[Sequence[Any], Hashable]:
     if type(batch) is tuple and all(type(each) is torch.Tensor for each in batch):
         return batch, None
-    leaves, structure = pytree.tree_flatten(batch)
-    return leaves, str(structure)
-
-
-class _Graph:
-    """A function as a CUDA graph. Its results are overwritten by the next call."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, *inputs: torch.Tensor) -> Any:
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            self._inputs = [each.clone() for each in inputs]
-            # Capturing computes nothing. Other threads go on pinning batches meanwhile.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._outputs = self._function(*self._inputs)
-        for place, each in zip(self._inputs, inputs, strict=True):
-            place.copy_(each)
-        self._graph.replay()
-        return self._outputs
+    return nested.flatten(batch)

@@ -27,14 +27,14 @@ class Precision:
         dtype = _DTYPES[self.name]
         return nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
 
-    def absorbs(self, overflowed: bool) -> bool:
-        """Adjust the scale after a pass. True if the scale is to blame for an overflow."""
+    def update_scale(self, overflowed: bool) -> bool:
+        """Adjust the scale after a pass. True if the scale may have caused an overflow."""
         if self.name != "fp16":
             return False
         if overflowed:
-            blamed = self.scale > 1
+            was_scaled = self.scale > 1
             self.scale, self._clean_steps = max(1.0, self.scale / 2), 0
-            return blamed
+            return was_scaled
         self._clean_steps += 1
         if self._clean_steps == _STEPS_TO_GROW:
             self.scale, self._clean_steps = self.scale * 2, 0

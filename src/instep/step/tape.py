@@ -1,4 +1,4 @@
-"""Writes down the operators that a pass runs, as a function that runs them again.
+"""Records the operators that a pass runs, as a function that runs them again.
 
 A small model's pass is mostly not arithmetic: it is modules calling functions, and autograd
 building a graph and walking it. The function has none of that, and gives the same bits.
@@ -9,20 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from instep.data import nested
+from instep.internals import TorchDispatchMode
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ATEN = torch.ops.aten
-# The commonest operators by their own bindings, which take half as long to call.
-_DIRECT: dict[Any, Callable[..., Any]] = {
-    _ATEN.t.default: torch.t,
-    _ATEN.mm.default: torch.mm,
-    _ATEN.addmm.default: torch.addmm,
-    _ATEN.relu.default: torch.relu,
-    _ATEN.view.default: torch.Tensor.view,
-    _ATEN.sum.dim_IntList: torch.sum,
-}
 _PLAIN = (bool, int, str, type(None))
 
 
@@ -47,7 +39,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class Tape(TorchDispatchMode):
-    """Within `with`, operators run as usual and are noted."""
+    """Within `with`, operators run as usual and are recorded."""
 
     def __init__(self, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
         super().__init__()
@@ -73,10 +65,7 @@ class Tape(TorchDispatchMode):
         else:
             arguments = [*map(self._written, args)]
             arguments += [f"{name}={self._written(value)}" for name, value in kwargs.items()]
-            self._add(
-                f"{self._constant(_DIRECT.get(operator, operator._op))}({', '.join(arguments)})",
-                result,
-            )
+            self._add(f"{self._constant(operator)}({', '.join(arguments)})", result)
         return result
 
     def _obstacle(self, operator: Any, args: Any, kwargs: Any, result: Any) -> str | None:
@@ -85,7 +74,7 @@ class Tape(TorchDispatchMode):
         if self._device.type == "cpu":
             return None
         # A CUDA graph repeats only the device's work. A literal is copied there from the host.
-        leaves = pytree.tree_leaves((args, kwargs, result))
+        leaves, _ = nested.flatten((args, kwargs, result))
         if operator is _ATEN.lift_fresh.default or any(
             isinstance(each, torch.Tensor) and each.is_cpu for each in leaves
         ):

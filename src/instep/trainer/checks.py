@@ -1,4 +1,4 @@
-"""What a trainer refuses or remarks on before it starts."""
+"""What a trainer refuses, or prints a note about, before it starts."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
 from instep.data import plan
 from instep.data.loader import Loader
 from instep.errors import DataError, UsageError
-from instep.sync.strategies import AllReduce, DiLoCo
+from instep.internals import BatchNorm
+from instep.parallel import choice
+from instep.parallel.replica import parameters_of
+from instep.parallel.settings import AllReduce, DiLoCo
 from instep.weights import plain_name
 from instep.world import World
+
+_DROPOUTS = tuple(kind for name, kind in vars(nn).items() if "Dropout" in name)
 
 
 def check_model(world: World, model: Any) -> None:
@@ -68,10 +71,6 @@ def check_optimizers(world: World, model: nn.Module, given: Any) -> list[Optimiz
     return optimizers
 
 
-def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
-
-
 def check_options(
     world: World, loader: Loader, loss_fn: Any, sync: Any, precision: str, on_nonfinite: str
 ) -> None:
@@ -82,15 +81,7 @@ def check_options(
         )
     if on_nonfinite not in ("raise", "skip"):
         raise UsageError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
-    if not isinstance(sync, AllReduce | DiLoCo):
-        raise UsageError(f"sync must be AllReduce(), LocalSGD(n) or DiLoCo(n), not {sync!r}.")
-    if precision == "fp16" and isinstance(sync, AllReduce) and sync.compress:
-        raise UsageError(
-            "A compressed all-reduce carries its rounding error from step to step, which fp16's "
-            'changing loss scale would distort. Use precision="bf16".'
-        )
-    if world.exact:
-        _check_exact(loader, sync)
+    choice.check_sync(sync, world, loader, precision)
     with suppress(TypeError):
         if len(loader) == 0:
             raise DataError(
@@ -99,56 +90,28 @@ def check_options(
             )
 
 
-def _check_exact(loader: Loader, sync: AllReduce | DiLoCo) -> None:
-    reason = None
-    if isinstance(sync, DiLoCo):
-        reason = f"with {type(sync).__name__} the workers are part of the algorithm. Use all-reduce"
-    elif sync.compress:
-        reason = "compression rounds each worker's share by itself. Leave out compress"
-    elif loader.sharded:
-        reason = "a sharded stream splits itself by the workers. Let instep split it"
-    elif loader.micro_batch is None:
-        reason = "the Loader has no micro_batch to cut a batch by. Give it one"
-    if reason:
-        raise UsageError(
-            f"Exact mode cannot give the same bits on any number of workers: {reason}, or turn "
-            "exact mode off."
-        )
-
-
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, _BatchNorm) for module in model.modules())
+    return any(isinstance(module, BatchNorm) for module in model.modules())
 
 
-def remarks(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
-    found = []
-    if world.size > 1 and loader.micro_batch is None and isinstance(sync, AllReduce):
-        kinds = sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
-        if kinds:
-            found.append(
-                f"with {' and '.join(kinds)} and no micro_batch, the result depends on the number "
-                "of workers. Give the Loader a micro_batch to avoid that."
-            )
-    if loader.sharded and isinstance(sync, DiLoCo) and world.size > 1:
-        found.append(
-            "a sharded stream may end at any step, so the replicas compare their batch sizes at "
-            "each one, which costs a round trip."
-        )
+def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
+    kinds = sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
+    found = choice.notes(sync, loader, kinds) if world.size > 1 else []
     if loader.global_batch and not loader.sharded:
-        pieces = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
-        if pieces < world.size:
+        count = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
+        if count < world.size:
             found.append(
-                f"a global batch of {loader.global_batch} makes {pieces} micro-batch"
-                f"{'es' * (pieces > 1)}, so {world.size - pieces} of the {world.size} workers will "
+                f"a global batch of {loader.global_batch} makes {count} micro-batch"
+                f"{'es' * (count > 1)}, so {world.size - count} of the {world.size} workers will "
                 "idle. Use a smaller micro_batch, a larger global batch or fewer workers."
             )
     return found
 
 
 def _depends_on_cut(module: nn.Module) -> str | None:
-    if isinstance(module, _BatchNorm) and module.training:
+    if isinstance(module, BatchNorm) and module.training:
         return "BatchNorm"
-    rate = module.p if isinstance(module, _DropoutNd) else getattr(module, "dropout", 0)
+    rate = module.p if isinstance(module, _DROPOUTS) else getattr(module, "dropout", 0)
     return "dropout" if isinstance(rate, float) and rate > 0 and module.training else None
 
 

@@ -12,26 +12,35 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep import evaluation, weights
-from instep.data.feed import Feed
+from instep.checkpoint.parts import Part
+from instep.checkpoint.run_state import RngState, Settings, UserState
+from instep.checkpoint.schedule import SaveSchedule
+from instep.checkpoint.stores import make_store
 from instep.data.loader import Loader, require_loader
+from instep.data.source import make_source
 from instep.errors import InstepError, UsageError, whole_number
-from instep.run import files
-from instep.run.journal import Tracker
-from instep.run.tensorboard import TensorBoard
-from instep.step.backward import Place
-from instep.step.losses import LossFunction
+from instep.parallel.choice import make_strategy
+from instep.parallel.replica import ReplicaState
+from instep.parallel.requests import Requests
+from instep.parallel.settings import AllReduce, DiLoCo
+from instep.step.capture import CapturedLoss
+from instep.step.eager import CompiledLoss, EagerLoss
+from instep.step.loss import Loss, LossFunction, Trained
+from instep.step.optimizers import Optimizers
 from instep.step.precision import Precision
-from instep.sync.replicas import OneReplica, Rounds
-from instep.sync.strategies import AllReduce, DiLoCo
+from instep.step.step import Step
+from instep.storage import files
+from instep.storage.run_folder import RunFolder
+from instep.tracking.meter import Meter
+from instep.tracking.metrics_log import MetricsLog, Tracker
+from instep.tracking.monitor import Monitor
+from instep.tracking.results import Results
+from instep.tracking.tensorboard import TensorBoard
 from instep.trainer import checks
 from instep.trainer.loop import Batch, Epoch, Loop
-from instep.trainer.passes import Passes
-from instep.trainer.recorder import Recorder
-from instep.trainer.state import State
-from instep.trainer.wishes import Wishes
 from instep.world import World
 
-Optimizers = Optimizer | Sequence[Optimizer]
+OneOrMore = Optimizer | Sequence[Optimizer]
 
 
 class Trainer:
@@ -66,7 +75,7 @@ class Trainer:
         self,
         world: World,
         model: nn.Module,
-        optimizer: Optimizers,
+        optimizer: OneOrMore,
         loss_fn: LossFunction,
         loader: Loader,
         *,
@@ -100,56 +109,49 @@ class Trainer:
         world.group.require_same("Trainer", facts | free_to_change)
 
         self.world, self.model, self.loader = world, model, loader
-        self._loss_fn = loss_fn
-        self._precision = Precision(precision, world.device)
-        own = dict.fromkeys(model.parameters())
-        loose = [p for p in dict.fromkeys(checks.parameters_of(optimizers)) if p not in own]
-        self._replicas = OneReplica(world)
-        if isinstance(sync, DiLoCo):
-            self._replicas = Rounds(world, model, [*own, *loose], sync)
-        self._passes = Passes(
-            world,
-            self._replicas.group,
-            model,
-            optimizers,
-            self._precision,
-            compress=sync.compress if isinstance(sync, AllReduce) else None,
-            compiles=compile,
-            captures=capture,
-            skips_nonfinite=on_nonfinite == "skip",
-        )
-        self._wishes = Wishes(world, checkpoint_every, self._replicas.number)
-        feed = Feed(world, loader, training=True, least=1 + checks.has_batch_norm(model))
+        self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
+        self._precision = scaler = Precision(precision, world.device)
+        schedule, user_state = SaveSchedule(checkpoint_every), UserState(state or {})
+        source = make_source(world, loader, training=True, least=1 + checks.has_batch_norm(model))
 
-        whole = State(
-            world,
-            model,
-            optimizers,
-            loose,
-            state or {},
-            self._precision,
-            self._passes,
-            self._replicas,
+        def make_loss(trained: Trained) -> Loss:
+            if capture:
+                return CapturedLoss(world, trained, scaler)
+            return (CompiledLoss if compile else EagerLoss)(trained, scaler)
+
+        self._folder = folder = RunFolder(world, run_dir)
+        self._log = log = MetricsLog(folder, trackers if world.is_main else ())
+        self._meter = meter = Meter(world)
+        self._results = results = Results(world, model, folder, log, meter)
+        replica = ReplicaState(model, optimizers, scaler)
+        self._strategy = strategy = make_strategy(sync, world, replica, log.add_means)
+        self._requests = requests = Requests(world, strategy, schedule)
+        skips = on_nonfinite == "skip"
+        self._step = step = Step(
+            world, self._optimizers, make_loss, scaler, strategy, requests, log, meter, skips
         )
-        whole.check_users()
-        self._recorder = Recorder(whole, run_dir, facts, trackers, progress)
-        resumed = self._recorder.resume({"settings": settings, "config": dict(config or {})})
-        if resumed is None:
-            whole.start_alike()
-        self._loop = Loop(world, feed, self._replicas, self._wishes, self._recorder, resumed)
-        self._position = self._loop.position
-        for remark in checks.remarks(world, model, loader, sync):
-            world.note(remark)
+        # The strategy's save is a collective, so no part that can fail comes before it. The log
+        # is last because its load writes, which must wait until the checkpoint has been accepted.
+        parts: list[Part] = [Settings(world, facts), strategy, step, source, user_state]
+        parts += [RngState(world.device), results, meter, log]
+        store, monitor = make_store(world, folder), Monitor(world, folder, log, meter, progress)
+        self._loop = Loop(
+            world, loader, source, step, strategy, requests, folder, store, parts, monitor, results
+        )
+        resumed = self._loop.resume()
+        results.describe_run({"settings": settings, "config": dict(config or {})}, resumed)
+        for note in checks.notes(world, model, loader, sync):
+            world.note(note)
 
     @property
     def steps(self) -> int:
         """The global batches trained on. It rises at a batch's first update, even a skipped one."""
-        return self._position.steps
+        return self._step.count
 
     @property
     def summary(self) -> dict[str, Any] | None:
         """What `summary.json` holds, once training has ended."""
-        return self._recorder.summary
+        return self._results.summary
 
     def epochs(self, n: int, *, steps: int | None = None) -> Iterator[Epoch]:
         """Iterate until `n` epochs, or `steps` steps, are done in all.
@@ -166,108 +168,80 @@ class Trainer:
         batch: Batch,
         *,
         loss_fn: LossFunction | None = None,
-        optimizer: Optimizers | None = None,
+        optimizer: OneOrMore | None = None,
     ) -> torch.Tensor:
         """`backward`, then `update`. Returns the global batch's mean loss."""
-        loss = self.backward(batch, loss_fn=loss_fn, optimizer=optimizer)
-        self.update()
-        return loss
+        if type(self) is not Trainer:  # A subclass may have overridden either half.
+            loss = self.backward(batch, loss_fn=loss_fn, optimizer=optimizer)
+            self.update()
+            return loss
+        self._require_current(batch)
+        return self._step.run(loss_fn or self._loss_fn, optimizer, updates=True)
 
     def backward(
         self,
         batch: Batch,
         *,
         loss_fn: LossFunction | None = None,
-        optimizer: Optimizers | None = None,
+        optimizer: OneOrMore | None = None,
     ) -> torch.Tensor:
         """Replace `.grad` by the unscaled gradient of the global batch's mean loss, and return it.
 
         With `optimizer`, only that one's parameters get a gradient.
         """
-        if batch is not self._loop.batch or batch is None:
-            raise UsageError("The trainer takes the batch that its epoch has just given, no other.")
-        position, recorder = self._position, self._recorder
-        step = position.steps + (not batch._updated)
-        outcome = self._passes.backward(
-            batch._work,
-            loss_fn or self._loss_fn,
-            self._passes.choose(optimizer),
-            Place(position.epoch, batch._work.number, batch._passes),
-            self._wishes.riding(),
-            step,
-        )
-        batch._passes += 1
-        self._wishes.agreed |= outcome.wishes
-        sums = outcome.sums
-        applies = outcome.loss_is_finite and outcome.gradient_is_finite
-        self._replicas.count(sums["loss"][1] if applies else 0)
-        recorder.journal.begin(step, position.epoch)
-        if batch._passes == 1:
-            recorder.meter.add_loss(*sums["loss"])
-        else:
-            sums = {f"{name}_{batch._passes}": value for name, value in sums.items()}
-        recorder.journal.add_pass(sums)
-        if not applies:
-            recorder.journal.record({"skipped": True})
-        if self._replicas.number == 1:
-            recorder.settle_losses("step")
-        return outcome.loss
+        self._require_current(batch)
+        return self._step.run(loss_fn or self._loss_fn, optimizer, updates=False)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the last backward pass's gradient, and return its norm from before."""
-        return self._passes.clip(max_norm, norm_type)
+        return self._optimizers.clip(max_norm, norm_type)
 
     def update(
-        self, *, loss_fn: LossFunction | None = None, optimizer: Optimizers | None = None
+        self, *, loss_fn: LossFunction | None = None, optimizer: OneOrMore | None = None
     ) -> None:
         """Apply the gradient: with `optimizer`, or else with those of the last backward pass."""
-        batch = self._loop.batch
-        if batch is None:
+        if self._loop.batch is None:
             raise UsageError(
                 "Call trainer.update() within the loop, after trainer.backward(batch)."
             )
-        choice = self._passes.update(optimizer)
-        if not batch._updated:
-            self._position.steps += 1
-            self._recorder.meter.samples += batch._work.samples
-        batch._updated.update(choice)
-        if len(batch._updated) == len(self._passes.everything):
-            self._loop.end_round_if_due(self.steps)
+        self._step.update(optimizer)
 
     def evaluate(
         self, fn: evaluation.BatchFunction, loader: Loader, model: nn.Module | None = None
     ) -> dict[str, float]:
         """`instep.evaluate` of the replicas' average, or of `model`. The result is logged."""
-        with self._judging("evaluate", model) as judged:
-            means = evaluation.evaluate(self.world, judged, fn, loader)
-        self._recorder.evaluated(means)
+        with self._evaluating("evaluate", model) as evaluated:
+            means = evaluation.evaluate(self.world, evaluated, fn, loader)
+        self._record(self._log.as_evaluation(means))
+        if not self._loop.repeats_start:
+            self._results.set_metrics(dict(means))
         return means
 
     def predict(
         self, fn: evaluation.BatchFunction, loader: Loader, model: nn.Module | None = None
     ) -> Any:
         """`instep.predict` of the replicas' average, or of `model`."""
-        with self._judging("predict", model) as judged:
-            return evaluation.predict(self.world, judged, fn, loader)
+        with self._evaluating("predict", model) as evaluated:
+            return evaluation.predict(self.world, evaluated, fn, loader)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""
-        self._recorder.log(checks.loggable(values))
+        self._record(checks.loggable(values))
 
     def set_metrics(self, **values: Any) -> None:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
-        self._recorder.set_metrics(self._recorder.metrics | checks.loggable(values))
+        self._results.set_metrics(self._results.metrics | checks.loggable(values))
 
     def save(self) -> None:
         """Ask for a checkpoint when the loop next advances or is left. Outside it, save now."""
-        if self._recorder.folder is None:
+        if not self._folder.is_given:
             raise UsageError("There is nowhere to save a checkpoint. Give Trainer a run_dir.")
         self._loop.ask_to_save()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Have worker 0 write the replicas' average as a plain state dict, atomically."""
         failure = None
-        with self._replicas.averaged("export"):
+        with self._strategy.averaged("export"):
             try:
                 if self.world.is_main:
                     plain = weights.plain_state_dict(self.model)
@@ -280,9 +254,22 @@ class Trainer:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""
         self._loop.finish()
 
+    def _require_current(self, batch: Batch) -> None:
+        if batch is not self._loop.batch or batch is None:
+            raise UsageError("The trainer takes the batch that its epoch has just given, no other.")
+
+    def _record(self, values: Mapping[str, Any]) -> None:
+        if not self._loop.repeats_start:
+            self._log.record(values)
+            if not self._loop.is_training:  # Otherwise the loop writes it.
+                self._log.write(sync=True)
+
     @contextmanager
-    def _judging(self, call: str, model: nn.Module | None) -> Iterator[nn.Module]:
-        with self._recorder.meter.aside("evaluating"), self._wishes.withdrawn_on_error():
-            self._recorder.settle_losses(call)
-            with self._replicas.averaged(call), self._precision.autocast():
-                yield self.model if model is None else model
+    def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[nn.Module]:
+        with (
+            self._meter.paused("evaluating"),
+            self._requests.cancelled_on_error(),
+            self._strategy.averaged(call),
+            self._precision.autocast(),
+        ):
+            yield self.model if model is None else model

@@ -1,0 +1,112 @@
+"""The parts that belong to no other object: the run's settings, RNG state and the user's state."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+import instep
+from instep import rng
+from instep.checkpoint import format1
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.comm.group import first_difference
+from instep.errors import CheckpointError, UsageError
+from instep.world import World
+
+
+class Settings:
+    """What a resume must match. It loads first, so another run's checkpoint changes nothing."""
+
+    def __init__(self, world: World, facts: Mapping[str, Any]) -> None:
+        self._world, self._facts = world, json.loads(json.dumps(facts))
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.manifest |= {"instep": instep.__version__, "workers": self._world.size}
+        snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
+
+    def load(self, restored: Restored) -> None:
+        if found := first_difference(restored.manifest["facts"], self._facts):
+            raise CheckpointError(
+                f"{restored.path.parents[1]} holds another run: {found[0]} was {found[1]} and is "
+                f"now {found[2]}. Change that back, or give this run a folder of its own."
+            )
+        self._world.note(f"resuming at step {restored.manifest['steps']} from {restored.path}")
+        before, now = restored.manifest["arithmetic"], self._world.arithmetic()
+        if self._world.exact and before != now:
+            self._world.note(
+                f"the run computed with {before} and now does with {now}, so its bits will "
+                "differ from an unbroken run's."
+            )
+
+
+class RngState:
+    """The global generators, from which the user's own code between steps draws."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.own["generators"] = rng.get_state(self._device)
+
+    def load(self, restored: Restored) -> None:
+        rng.set_state(restored.own["generators"], self._device)
+
+
+class UserState:
+    """What the user named in `state`: objects with a state dict, and dicts."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        for name, value in objects.items():
+            stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+            if not stateful and not isinstance(value, dict):
+                raise UsageError(
+                    f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
+                    "place. Give it state_dict() and load_state_dict(), or keep it in a dict."
+                )
+            format1.serialize(_state_of(value), f"state[{name!r}]")
+
+    def save(self, snapshot: Snapshot) -> None:
+        if snapshot.keeps_shared:
+            snapshot.shared["state"] = {name: _state_of(v) for name, v in self._objects.items()}
+
+    def load(self, restored: Restored) -> None:
+        for name, value in self._objects.items():
+            load = load_state_dict if hasattr(value, "load_state_dict") else _refill
+            load(value, restored.shared["state"][name])
+
+
+def _state_of(value: Any) -> Any:
+    return value.state_dict() if hasattr(value, "state_dict") else dict(value)
+
+
+def load_state_dict(live: Any, saved: Any) -> None:
+    live.load_state_dict(saved)
+    if not isinstance(live, Optimizer):
+        return
+    # torch keeps the saved strides, and a fused optimizer reads its state in the parameter's.
+    for parameter, state in live.state.items():
+        for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _refill(live: Any, saved: Any) -> Any:
+    """`saved`, in the containers and tensors of `live`, to which the user may hold references."""
+    if isinstance(live, dict) and isinstance(saved, dict):
+        items = {key: _refill(live.get(key), item) for key, item in saved.items()}
+        live.clear()
+        for key, item in items.items():
+            live[key] = item
+    elif isinstance(live, list) and isinstance(saved, list):
+        live[:] = [*map(_refill, live, saved), *saved[len(live) :]]
+    elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+            return saved.to(live.device)
+        live.detach().copy_(saved)
+    else:
+        return saved
+    return live

@@ -1,0 +1,73 @@
+"""What the sources share whose position is the number of batches taken."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from functools import partial
+from typing import Any
+
+from instep import rng
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.data import nested
+from instep.data.loader import Loader
+from instep.data.plan import LocalBatch, Splitter
+from instep.device import to_device
+from instep.errors import DataError
+from instep.world import World
+
+
+class CountedSource(ABC):
+    def __init__(self, world: World, loader: Loader, training: bool, least: int) -> None:
+        self._world, self._loader, self._training = world, loader, training
+        self._rng = rng.ForkedRng(world.device)
+        micro_batch = loader.micro_batch
+        if world.exact and micro_batch is None:
+            micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
+        self._split = Splitter(micro_batch, world.size, world.rank, least, rotates=not training)
+        #: Batches that the loop has taken. Those that are only prefetched do not count.
+        self._taken = 0
+        self.rewind()
+
+    @abstractmethod
+    def _load(self, skip: int) -> Iterator[LocalBatch]:
+        """This worker's part of each global batch after the first `skip`."""
+
+    def begin(self, epoch: int) -> str | None:
+        self._epoch = epoch
+        self._seed = (self._world.seed, "train" if self._training else "evaluate", epoch)
+        return None
+
+    def batches(self) -> Generator[LocalBatch, None, None]:
+        device, transform = self._world.device, self._loader.batch_transform
+        for batch in self._load(self._taken):
+            micro_batches = batch.micro_batches
+            if device.type != "cpu":
+                for index, each in enumerate(micro_batches):
+                    moved = nested.map_tensors(each.data, partial(to_device, device=device))
+                    micro_batches[index] = each._replace(data=moved)
+            if transform is not None:
+                with self._rng:
+                    for index, each in enumerate(micro_batches):
+                        self._rng.seed(*self._seed, "transform", each.position)
+                        micro_batches[index] = each._replace(data=transform(each.data))
+            self._taken = batch.number + 1
+            yield batch
+        if self._training and not self._taken:
+            raise DataError(
+                f"Epoch {self._epoch} has no batch. A stream or sampler must start afresh each "
+                "time it is iterated, and with drop_last give at least one whole batch."
+            )
+
+    def put_back(self) -> None:
+        self._taken -= 1
+
+    def rewind(self) -> None:
+        self._taken = 0
+
+    def join(self, outputs: list[tuple[int, Any]]) -> Any:
+        return nested.join([output for _, output in sorted(outputs, key=lambda each: each[0])])
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.shared |= {"batch": self._taken, "samplers": [], "order": None}
+
+    def load(self, restored: Restored) -> None:
+        self._taken = restored.shared["batch"]

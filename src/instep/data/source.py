@@ -1,0 +1,40 @@
+"""The source seam: a worker's micro-batches from a position in an epoch, and that position."""
+
+from collections.abc import Generator
+from typing import Any, Protocol
+
+from instep.checkpoint.parts import Part
+from instep.data.indexed import IndexedSource
+from instep.data.loader import Loader
+from instep.data.plan import LocalBatch
+from instep.data.streams import ShardedStreamSource, StreamSource
+from instep.data.tensors import TensorSource, resident_tensors
+from instep.world import World
+
+
+class Source(Part, Protocol):
+    """The position is the source's own, and a part of each checkpoint. Its form may be any."""
+
+    def begin(self, epoch: int) -> str | None:
+        """Fix an epoch's order. Returns a digest of it, if the workers must compare theirs."""
+
+    def batches(self) -> Generator[LocalBatch, None, None]:
+        """The rest of that epoch, on the device. The position moves past each as it is taken."""
+
+    def put_back(self) -> None:
+        """Move the position before the last batch, which was not trained on."""
+
+    def rewind(self) -> None:
+        """Move the position to the start of the next epoch."""
+
+    def join(self, outputs: list[tuple[int, Any]]) -> Any:
+        """All workers' outputs, each with its micro-batch's position, in the data set's order."""
+
+
+def make_source(world: World, loader: Loader, training: bool, least: int = 1) -> Source:
+    """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
+    if loader.is_stream:
+        stream = ShardedStreamSource if loader.sharded else StreamSource
+        return stream(world, loader, training, least)
+    indexed = TensorSource if resident_tensors(loader) else IndexedSource
+    return indexed(world, loader, training, least)

@@ -1,0 +1,96 @@
+"""Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
+
+`tests/test_internals.py` fails when torch changes one. The shortcuts have a public fallback.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.optim import SGD, Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["BatchNorm", "NormBase", "TorchDispatchMode"]
+
+_EXTRAS = ("weight_decay", "nesterov", "maximize", "dampening")
+
+
+def _in_turn(method: str) -> Any:
+    def apply(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            getattr(target, method)(value)
+
+    return apply
+
+
+#: One call, and on a GPU one kernel, for a list of tensors.
+add_each = getattr(torch, "_foreach_add_", _in_turn("add_"))
+copy_each = getattr(torch, "_foreach_copy_", _in_turn("copy_"))
+
+
+def persistent_buffers(module: nn.Module) -> list[str]:
+    names = (name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False))
+    return [name for name in names if name not in module._non_persistent_buffers_set]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def optimizer_step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
+    if not (_is_plain_sgd(optimizer) and _step_sgd(optimizer)):
+        optimizer.step()
+
+
+def _is_plain_sgd(optimizer: Optimizer) -> bool:
+    own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
+    # A registry of hooks that torch has renamed counts as not empty.
+    return (
+        type(optimizer) is SGD
+        and ("step" not in own or _is_a_schedulers(own["step"]))
+        and not own.get("_optimizer_step_pre_hooks", True)
+        and not own.get("_optimizer_step_post_hooks", True)
+        and not shared.get("_global_optimizer_pre_hooks", True)
+        and not shared.get("_global_optimizer_post_hooks", True)
+    )
+
+
+def _is_a_schedulers(step: Any) -> bool:
+    # A wrapper of the scheduler's wrapper may have copied its mark, but not its code.
+    return hasattr(step, "_wrapped_by_lr_sched") and "lr_scheduler" in step.__code__.co_filename
+
+
+def _step_sgd(optimizer: Optimizer) -> bool:
+    """False, with nothing changed, where the step needs more than the usual kernels."""
+    work, state = [], optimizer.state
+    for group in optimizer.param_groups:
+        extras = not group["fused"] and any(group[name] for name in _EXTRAS)
+        if extras or group["differentiable"] or type(group["lr"]) is not float:
+            return False
+        parameters = [p for p in group["params"] if p.grad is not None]
+        velocities = []
+        if group["momentum"]:
+            velocities = [state[p].get("momentum_buffer") for p in parameters]
+        if len({p.dtype for p in parameters}) != 1 or any(v is None for v in velocities):
+            return False
+        work.append((group, parameters, [p.grad for p in parameters], velocities))
+    with torch.no_grad():
+        for group, parameters, gradients, velocities in work:
+            if group["fused"]:
+                settings = {name: group[name] for name in ("lr", "momentum", *_EXTRAS)}
+                torch._fused_sgd_(
+                    parameters, gradients, velocities, is_first_step=False, **settings
+                )
+                continue
+            if velocities:
+                torch._foreach_mul_(velocities, group["momentum"])
+                torch._foreach_add_(velocities, gradients)
+            torch._foreach_add_(parameters, velocities or gradients, alpha=-group["lr"])
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
+    return True

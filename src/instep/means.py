@@ -1,0 +1,93 @@
+"""The one rule that weighs losses and metrics: each value is a total and a count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep.errors import UsageError
+
+Count = float | torch.Tensor
+#: For each name, one micro-batch's mean and its count.
+Values = dict[str, tuple[torch.Tensor, Count]]
+#: For each name, a total and its count.
+Sums = dict[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A scalar that is a sum divided by `count`: tokens, say, or a total of class weights.
+
+        Mean(F.cross_entropy(logits, y, ignore_index=-100), (y != -100).sum())
+
+    A count of 0 adds nothing, even if the value is NaN.
+    """
+
+    value: torch.Tensor | float
+    count: Count
+
+
+def weigh(name: str, value: Any, samples: int) -> tuple[torch.Tensor, Count]:
+    """`value` as a scalar mean and what it counts for, in a micro-batch of `samples`."""
+    if type(value) is torch.Tensor and not value.ndim and value.dtype.is_floating_point:
+        return value, samples
+    if isinstance(value, Mean):
+        mean, count = _as_float(name, value.value), value.count
+        if isinstance(count, Real | np.number):
+            count = float(count)
+        elif isinstance(count, torch.Tensor) and count.numel() == 1:
+            # A count on a GPU stays there: reading it would wait for the device.
+            count = count.detach().reshape(()).double() if count.is_cuda else float(count.detach())
+        else:
+            raise UsageError(f"{name} is a Mean whose count is not one number. Add .sum() to it.")
+        if mean.numel() != 1:
+            raise UsageError(
+                f"{name} is a Mean of a tensor of shape {tuple(mean.shape)}. Give Mean a scalar, "
+                "or return the tensor itself to count each element once."
+            )
+        if isinstance(count, float) and not count >= 0:
+            raise UsageError(f"{name} is a Mean with count {count}. A count must be 0 or more.")
+        return mean.reshape(()), count
+    tensor = _as_float(name, value)
+    if tensor.dim() == 0:
+        return tensor, samples
+    return tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)), tensor.numel()
+
+
+def total(mean: torch.Tensor, count: Count, dtype: torch.dtype) -> torch.Tensor:
+    """The sum that a mean stands for."""
+    mean = mean.detach().double()  # One rounding, as in Python's own arithmetic.
+    if isinstance(count, torch.Tensor):
+        return torch.where(count > 0, mean * count, 0).to(dtype)
+    return (mean * count if count else torch.zeros_like(mean)).to(dtype)
+
+
+def add_to(sums: Sums, name: str, total: float, count: float) -> None:
+    before = sums.get(name, (0.0, 0.0))
+    sums[name] = before[0] + total, before[1] + count
+
+
+def _as_float(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, Real | np.number | np.bool_ | np.ndarray):
+        return torch.tensor(value, dtype=torch.float64)
+    if not isinstance(value, torch.Tensor):
+        raise UsageError(
+            f"{name} is {'None' if value is None else f'a {type(value).__name__}'}. "
+            "It must be a tensor, a number or instep.Mean(value, count)."
+        )
+    return value if value.is_floating_point() else value.double()
+
+
+def refuse_model_output(function: str, returned: Any) -> None:
+    if isinstance(returned, Mapping) and any(
+        kind.__name__ == "ModelOutput" for kind in type(returned).__mro__
+    ):
+        raise UsageError(
+            f"{function} returned a {type(returned).__name__}, whose loss is a mean over tokens, "
+            "not samples. State the count:\n"
+            '  return instep.Mean(output.loss, (batch["labels"][:, 1:] != -100).sum())\n'
+            "(Leave out the [:, 1:] for a model that does not shift its labels.)"
+        )

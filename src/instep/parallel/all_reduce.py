@@ -1,0 +1,66 @@
+"""The default strategy: the job is one replica, whose workers add their gradients at each step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.data.plan import LocalBatch
+from instep.means import Sums
+from instep.parallel.buffers import BufferSizes
+from instep.parallel.flat import Layout
+from instep.parallel.reducer import Reducer
+from instep.parallel.reducers import BucketReducer, CompressedReducer, TreeReducer
+from instep.parallel.replica import ReplicaState
+from instep.parallel.strategy import OnSums
+from instep.world import World
+
+
+class AllReduceStrategy:
+    def __init__(
+        self, world: World, state: ReplicaState, on_sums: OnSums, compress: str | None
+    ) -> None:
+        self.replica, self._exact, self._compress = world.group, world.exact, compress
+        self._state, self._on_sums = state, on_sums
+
+    def start(self) -> None:
+        self._state.broadcast(self.replica)
+
+    def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
+        layout = Layout(parameters, *buffers)
+        if self._exact:
+            return TreeReducer(self.replica, layout)
+        if self._compress and not self.replica.singleton:
+            return CompressedReducer(self.replica, layout, self._compress)
+        return BucketReducer(self.replica, layout)
+
+    def first_micro_batch(self, batch: LocalBatch) -> int:
+        return 0
+
+    def end_pass(self, sums: Sums, applied: bool) -> None:
+        self._on_sums(sums)
+
+    def end_step(self, epoch: int, steps: int) -> None:
+        pass
+
+    def end_epoch(self, epoch: int, steps: int) -> None:
+        pass
+
+    def requests_due(self, mine: int, received: int) -> int:
+        return received
+
+    def averaged(self, call: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def finish(self, final_weights: Callable[[], dict[str, Any] | None]) -> None:
+        pass
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.manifest["replicas"] = 1
+        snapshot.shared["round"], snapshot.own["round"] = {}, {}
+        self._state.save_shared(snapshot)
+
+    def load(self, restored: Restored) -> None:
+        self._state.load(restored, restored.shared)

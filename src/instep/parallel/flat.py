@@ -1,0 +1,133 @@
+"""The flat buffer in which a step's gradient and its header are sent.
+
+    | gradient | buffer deltas | check | sums | buffer flags | flags: requests, tag, used |
+
+Everything in it is a sum over micro-batches or workers. The gradient comes last parameter first,
+the order in which a backward pass finishes them, so that each bucket is one slice.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from instep import means
+
+#: Totals and counts: the loss's, and those of up to 15 more values that loss_fn returns.
+SUMS = 16
+#: The flags begin with a worker's stop and save requests, a bit each, and these two.
+REQUEST_BITS = 3
+UNLISTED, SAMPLES = REQUEST_BITS, REQUEST_BITS + 1
+#: The bits of a tag that names the step. If all workers agree, each adds up to none or all.
+TAG = slice(SAMPLES + 1, SAMPLES + 33)
+#: For each parameter, whether any micro-batch gave it a gradient.
+USED = slice(TAG.stop, None)
+
+_ALIGNMENT = 16
+_SMALL = 1 << 18
+
+
+class Bucket(NamedTuple):
+    parameters: list[int]
+    start: int
+    stop: int
+
+
+def flat_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, (t.dtype.to_real() for t in tensors), torch.float32)
+
+
+class Layout:
+    def __init__(self, parameters: Sequence[torch.Tensor], deltas: int, flags: int) -> None:
+        self.parameters = parameters
+        self.dtype, self.device = flat_dtype(parameters), parameters[0].device
+        self.spans: dict[int, slice] = {}
+        offset = 0
+        for index, parameter in reversed(list(enumerate(parameters))):
+            length = parameter.numel() * (2 if parameter.is_complex() else 1)
+            self.spans[index] = slice(offset, offset + length)
+            offset += math.ceil(length / _ALIGNMENT) * _ALIGNMENT
+        self.sections = [offset, deltas, 1, 2 * SUMS, flags, USED.start + len(parameters)]
+
+    def buckets(self, size: int) -> list[Bucket]:
+        """Runs of at least `size` bytes, but for the last, which also has all that follows."""
+        buckets: list[Bucket] = []
+        members, start = [], 0
+        for index, span in self.spans.items():
+            members.append(index)
+            if index and (span.stop - start) * self.dtype.itemsize >= size:
+                buckets.append(Bucket(members, start, span.stop))
+                members, start = [], span.stop
+        return [*buckets, Bucket(members, start, sum(self.sections))]
+
+
+class FlatBuffer:
+    def __init__(self, layout: Layout) -> None:
+        self.data = torch.zeros(sum(layout.sections), dtype=layout.dtype, device=layout.device)
+        sections = self.data.split(layout.sections)
+        self.gradient, self.buffer_deltas, _, _, self.buffer_flags, _ = sections
+        self.views = [
+            _shaped_like(parameter, self.gradient[layout.spans[index]])
+            for index, parameter in enumerate(layout.parameters)
+        ]
+        self._checked, self._header = self.data.tensor_split([sum(layout.sections[:2])])
+        self._check, self._sums, self._flags = sections[2], sections[3], sections[5]
+
+    def clear(self) -> None:
+        self.data.zero_()
+
+    def add_sum(self, slot: int, mean: torch.Tensor, count: means.Count) -> None:
+        self._sums[2 * slot].add_(means.total(mean, count, self.data.dtype))
+        self._sums[2 * slot + 1].add_(count)
+
+    def add_flags(self, flags: np.ndarray) -> None:
+        self._flags.add_(torch.from_numpy(flags).to(self.data.device, non_blocking=True))
+
+    def read(self) -> list[float]:
+        """A number that is finite if the gradient and deltas are, and then the rest of the header.
+
+        This is the step's one wait for the device.
+        """
+        torch.sum(self._checked, 0, keepdim=True, out=self._check)
+        return self._header.tolist()
+
+
+class NumpyFlatBuffer(FlatBuffer):
+    """The same through NumPy, whose calls cost a small model's step far less than torch's."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._array, self._checked_array = self.data.numpy(), self._checked.numpy()
+        self._header_array, self._flags_array = self._header.numpy(), self._flags.numpy()
+
+    def clear(self) -> None:
+        self._array.fill(0)
+
+    def add_sum(self, slot: int, mean: torch.Tensor, count: means.Count) -> None:
+        if count:
+            self._header_array[1 + 2 * slot] += mean.item() * count
+            self._header_array[2 + 2 * slot] += count
+
+    def add_flags(self, flags: np.ndarray) -> None:
+        self._flags_array += flags
+
+    def read(self) -> list[float]:
+        header = self._header_array.tolist()
+        header[0] = 0.0 if np.isfinite(self._checked_array).all() else math.nan
+        return header
+
+
+def new_flat_buffer(layout: Layout) -> FlatBuffer:
+    small = layout.device.type == "cpu" and sum(layout.sections) <= _SMALL
+    return NumpyFlatBuffer(layout) if small else FlatBuffer(layout)
+
+
+def _shaped_like(parameter: torch.Tensor, span: torch.Tensor) -> torch.Tensor:
+    if parameter.is_complex():
+        span = span.view(span.dtype.to_complex())
+    # Fused optimizers need a channels-last parameter's gradient to have its strides.
+    strides = torch.empty_like(parameter, device="meta").stride()
+    return span.as_strided(parameter.shape, strides)

@@ -1,0 +1,192 @@
+"""Local SGD and DiLoCo: replicas train apart for a round, and are then averaged."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from instep import means, weights
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.comm.compression import Compressor
+from instep.comm.group import Group
+from instep.data.plan import LocalBatch
+from instep.parallel.buffers import Buffers, BufferSizes, SavedBuffers
+from instep.parallel.flat import Layout, flat_dtype
+from instep.parallel.reducer import Reducer
+from instep.parallel.reducers import BucketReducer
+from instep.parallel.replica import ReplicaState
+from instep.parallel.settings import DiLoCo
+from instep.parallel.strategy import OnSums
+from instep.world import World
+
+
+class LocalSgdStrategy:
+    def __init__(
+        self, world: World, state: ReplicaState, on_sums: OnSums, settings: DiLoCo
+    ) -> None:
+        self._world, self._state, self._on_sums, self._settings = world, state, on_sums, settings
+        transport, ranks = world.group.transport, range(world.size)
+        replicas = world.hosts if settings.per_host else [[rank] for rank in ranks]
+        self.replica = Group(transport, replicas)
+        # One worker of each replica crosses the link, and then sends to its neighbours.
+        self._leaders = [replica[0] for replica in replicas]
+        self._several = len(replicas) > 1
+        across = world.group
+        if len(replicas) < world.size:
+            others = [[rank] for rank in ranks if rank not in self._leaders]
+            across = Group(transport, [self._leaders, *others])
+
+        self._buffers, self._dtype = Buffers.of(state.model), flat_dtype(state.parameters)
+        #: The round's first weights, and the running statistics after them.
+        self._start = self._read()
+        self._stepped = sum(view.numel() for view in self._views()[: len(state.parameters)])
+        self._velocity = torch.zeros_like(self._start[: self._stepped * bool(settings.momentum)])
+        purpose = ("round", self._dtype, len(self._start))
+        self._link, self._neighbours = across.channel(purpose), self.replica.channel(purpose)
+        self._compressor = None
+        if settings.compress and self._several:
+            link = across.network_channel((settings.compress, *purpose))
+            self._compressor = Compressor(settings.compress, link, self._start[: self._stepped])
+        self._count, self._passes = 0.0, 0
+        self._unshared_sums: list[means.Sums] = []
+        self._dropped_round = False
+
+    def start(self) -> None:
+        self._state.broadcast(self._world.group)
+        self._start = self._read()
+
+    def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
+        return BucketReducer(self.replica, Layout(parameters, *buffers))
+
+    def first_micro_batch(self, batch: LocalBatch) -> int | None:
+        if not self._several:
+            return 0
+        leads = self.replica.index == 0 and batch.micro_batches
+        return batch.micro_batches[0].number if leads else None
+
+    def end_pass(self, sums: means.Sums, applied: bool) -> None:
+        self._count += sums["loss"][1] if applied else 0
+        self._passes += 1
+        if self._several:
+            self._unshared_sums.append(sums)
+        else:
+            self._on_sums(sums)
+
+    def end_step(self, epoch: int, steps: int) -> None:
+        if self._settings.every != "epoch" and steps % self._settings.every == 0:
+            self._end_round(f"averaging (epoch {epoch}, step {steps})")
+
+    def end_epoch(self, epoch: int, steps: int) -> None:
+        if self._settings.every == "epoch":
+            self._end_round(f"averaging (epoch {epoch}, step {steps})")
+
+    def requests_due(self, mine: int, received: int) -> int:
+        # A replica's gradient does not reach the others, so the watchdog's connection serves.
+        watchdog = self._world.job.watchdog
+        return watchdog.schedule(mine) if watchdog and self._several else received
+
+    @contextmanager
+    def averaged(self, call: str) -> Iterator[None]:
+        if not self._passes or not self._several:
+            yield
+            return
+        own, buffers = self._read(), SavedBuffers(self._buffers.counters + self._buffers.others)
+        self._write(self._start - self._mean_drift(call, None))
+        try:
+            yield
+        finally:
+            self._write(own)
+            buffers.restore()
+
+    def finish(self, final_weights: Callable[[], dict[str, Any] | None]) -> None:
+        self._end_round("finish")
+        # A run that had ended took an outer step which its last checkpoint does not hold.
+        if self._dropped_round and (ended := final_weights()):
+            weights.load_plain_state_dict(self._state.model, ended)
+
+    def _end_round(self, call: str) -> None:
+        if not self._passes:
+            return
+        drift = self._mean_drift(call, self._compressor)
+        outer, momentum = drift[: self._stepped], self._settings.momentum
+        if momentum:
+            self._velocity.mul_(momentum).add_(outer)
+            outer.add_(self._velocity, alpha=momentum)
+        outer.mul_(self._settings.lr)
+        self._write(self._start - drift)
+        self._start, self._count, self._passes = self._read(), 0.0, 0
+
+    def _mean_drift(self, call: str, compressor: Compressor | None) -> torch.Tensor:
+        """How far the replicas have moved this round. Unaveraged buffers become worker 0's."""
+        world, unaveraged = self._world, self._buffers.counters + self._buffers.others
+        leads = world.rank in self._leaders
+        with world.group.calls(call):
+            buffers = [slot.get() for slot in unaveraged] if world.is_main else None
+            mine = (self._count, self._unshared_sums, buffers) if leads else None
+            counts, sums, values = zip(*filter(None, world.group.gather(call, mine)), strict=True)
+            self._share_sums(sums)
+            for slot, value in zip(unaveraged, values[0], strict=True):
+                slot.put(value)
+            share = self._count / sum(counts) if sum(counts) and leads else 0
+            drift = (self._start - self._read()).mul_(share)
+            if compressor and leads:
+                compressor.sum(drift[: self._stepped])
+            rest = drift[self._stepped :] if compressor else drift
+            for channel, part in ((self._link, rest), (self._neighbours, drift)):
+                if len(part):
+                    channel.start_sum(part)
+                    channel.wait()
+        return drift
+
+    def _share_sums(self, by_replica: Sequence[list[means.Sums]]) -> None:
+        for first, *others in zip(*by_replica, strict=True):
+            merged = dict(first)
+            for sums in others:
+                for name, (total, count) in sums.items():
+                    means.add_to(merged, name, total, count)
+            self._on_sums(merged)
+        self._unshared_sums = []
+
+    def _views(self) -> list[torch.Tensor]:
+        tensors = [*self._state.parameters, *(slot.get() for slot in self._buffers.statistics)]
+        return [torch.view_as_real(t.data) if t.is_complex() else t.data for t in tensors]
+
+    def _read(self) -> torch.Tensor:
+        return torch.cat([view.flatten() for view in self._views()]).to(self._dtype)
+
+    def _write(self, values: torch.Tensor) -> None:
+        views = self._views()
+        for view, part in zip(views, values.split([v.numel() for v in views]), strict=True):
+            view.copy_(part.view(view.shape))
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.manifest["replicas"] = len(self._leaders)
+        residual = self._compressor and self._compressor.residual
+        snapshot.own["round"] = {"count": self._count, "residual": residual}
+        outer = {"start": self._start, "velocity": self._velocity, "passes": self._passes}
+        snapshot.shared["round"] = outer
+        with self.averaged("checkpoint"):
+            self._state.save_shared(snapshot, copy=self._several)
+        if self._several and self.replica.index == 0:
+            snapshot.own["replica"] = self._state.state_dict()
+
+    def load(self, restored: Restored) -> None:
+        before, now = restored.manifest["replicas"], len(self._leaders)
+        self._dropped_round = before != now or (restored.resized and now > 1)
+        outer, replica = restored.shared["round"], restored.shared
+        if self._dropped_round:
+            self._world.note(
+                f"the run had {before} replicas and now has {now}, so it starts a round from "
+                "their average."
+            )
+        elif self._several:
+            replica = restored.workers[self.replica.members[0]].get("replica", replica)
+        self._state.load(restored, replica)
+        self._start = self._read()
+        self._velocity.copy_(outer["velocity"])
+        if not self._dropped_round:
+            self._start.copy_(outer["start"])
+            self._count, self._passes = restored.own["round"]["count"], outer["passes"]
+            if self._compressor:
+                self._compressor.residual.copy_(restored.own["round"]["residual"])

@@ -1,0 +1,69 @@
+"""What a step needs in order to add its micro-batches up over the workers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from instep.data.plan import LocalBatch, MicroBatch
+from instep.means import Sums, Values
+
+#: Whether a micro-batch's loss has a count of 0. Its gradient may then be NaN, and is dropped.
+Empty = bool | torch.Tensor
+
+
+class PassId(NamedTuple):
+    """Which backward pass of the run this is. It seeds the pass, and shows workers out of step."""
+
+    epoch: int
+    batch: int
+    #: Above 0 where a batch is stepped again, as in a GAN.
+    repeat: int
+
+    def __str__(self) -> str:
+        again = f", backward pass {self.repeat + 1}" if self.repeat else ""
+        return f"step (epoch {self.epoch}, batch {self.batch}{again})"
+
+
+class Totals(NamedTuple):
+    """What a reduction gives besides the gradient. It is equal on all workers of a replica."""
+
+    sums: Sums
+    samples: float
+    gradient_is_finite: bool
+    #: The stop and save requests of all workers, or-ed together.
+    requests: int
+    buffer_deltas: torch.Tensor
+    buffer_flags: Sequence[float]
+
+
+class Accumulator(Protocol):
+    """Where the results of one micro-batch are added."""
+
+    buffer_deltas: torch.Tensor
+    buffer_flags: torch.Tensor
+
+    def collecting(self, empty: Empty) -> AbstractContextManager[None]:
+        """Add the gradients that a backward pass in this block leaves in `.grad`."""
+
+    def add_gradients(self, gradients: Sequence[torch.Tensor | None], empty: Empty) -> None:
+        """Add a gradient, or None, for each parameter."""
+
+    def add_values(self, values: Values) -> None: ...
+
+
+class Reducer(Protocol):
+    """Serves one list of parameters. Every worker of a replica calls the first three in order."""
+
+    def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, Accumulator]]:
+        """Each micro-batch, with the place for its results."""
+
+    def reduce(self, pass_id: PassId, requests: int) -> Totals: ...
+
+    def set_gradients(self, scale: float) -> None:
+        """Put the summed gradient, times `scale`, into `.grad`."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,52 @@
+"""The strategy seam: which workers hold which weights, and when they agree."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+from instep.checkpoint.parts import Part
+from instep.comm.group import Group
+from instep.data.plan import LocalBatch
+from instep.means import Sums
+from instep.parallel.buffers import BufferSizes
+from instep.parallel.reducer import Reducer
+
+#: Is called with the whole job's sums of each pass, in order, as soon as they are known.
+OnSums = Callable[[Sums], None]
+
+
+class Strategy(Part, Protocol):
+    """Every worker must make the same calls. As a part, it saves the model and the optimizers."""
+
+    #: The workers whose gradients are added at each step.
+    replica: Group
+
+    def start(self) -> None:
+        """Begin a new run, from worker 0's weights."""
+
+    def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer: ...
+
+    def first_micro_batch(self, batch: LocalBatch) -> int | None:
+        """The number of the replica's first micro-batch. It may be None on the other workers."""
+
+    def end_pass(self, sums: Sums, applied: bool) -> None:
+        """Take the replica's sums of a backward pass."""
+
+    def end_step(self, epoch: int, steps: int) -> None:
+        """This may be called twice for a step."""
+
+    def end_epoch(self, epoch: int, steps: int) -> None: ...
+
+    def requests_due(self, mine: int, received: int) -> int:
+        """The stop and save requests that all workers act on at this step boundary.
+
+        `mine` are this worker's own, and `received` came with the replica's gradient.
+        """
+
+    def averaged(self, call: str) -> AbstractContextManager[None]:
+        """Within the block, every worker's model is the job's one model."""
+
+    def finish(self, final_weights: Callable[[], dict[str, Any] | None]) -> None:
+        """Leave all workers with one model. `final_weights` are an earlier attempt's, if any."""

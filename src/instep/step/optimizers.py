@@ -1,0 +1,77 @@
+"""The user's optimizers: which parameters a pass serves, and which updates may go ahead."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from instep import internals
+from instep.errors import UsageError
+from instep.parallel.replica import parameters_of
+from instep.step.loss import Trained
+
+#: The positions of some of the trainer's optimizers.
+Choice = tuple[int, ...]
+
+
+class Optimizers:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._model_parameters = list(model.parameters())
+        self.all: Choice = tuple(range(len(optimizers)))
+        self._last_choice = self.all
+        #: For each optimizer with a new gradient, whether that is finite.
+        self._ready: dict[int, bool] = {}
+
+    def choose(self, optimizer: Any) -> Choice:
+        if optimizer is None:
+            return self.all
+        wanted = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        choice = tuple(i for i, each in enumerate(self._optimizers) if each in wanted)
+        if not choice or len(choice) != len(wanted):
+            raise UsageError(
+                "That optimizer is not one of this trainer's, so no checkpoint would hold it. "
+                "Give Trainer a list of all of them."
+            )
+        return choice
+
+    def _candidates(self, choice: Choice) -> list[torch.Tensor]:
+        theirs = parameters_of([self._optimizers[index] for index in choice])
+        return self._model_parameters + theirs if choice == self.all else theirs
+
+    def trained_ids(self, choice: Choice) -> list[int]:
+        """A quick way to tell whether `trained` has changed."""
+        return [id(parameter) for parameter in self._candidates(choice) if parameter.requires_grad]
+
+    def trained(self, choice: Choice) -> Trained:
+        candidates = dict.fromkeys(self._candidates(choice))
+        parameters = [parameter for parameter in candidates if parameter.requires_grad]
+        if not parameters:
+            raise UsageError("No parameter requires a gradient, so there is nothing to train.")
+        for parameter in candidates:
+            parameter.grad = None  # One that was just frozen would keep its last gradient.
+        return Trained(self._model, parameters, only_these=choice != self.all)
+
+    def gradient_ready(
+        self, choice: Choice, parameters: Sequence[torch.Tensor], finite: bool
+    ) -> None:
+        self._last_choice, self._last_parameters = choice, parameters
+        for index in choice:
+            self._ready[index] = finite
+
+    def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
+        if not self._ready:
+            raise UsageError("Call clip_grad_norm between trainer.backward and trainer.update.")
+        return nn.utils.clip_grad_norm_(self._last_parameters, max_norm, norm_type)
+
+    def step(self, optimizer: Any) -> Choice:
+        """Step the given optimizers, or those of the last pass, where the gradient is finite."""
+        choice = self._last_choice if optimizer is None else self.choose(optimizer)
+        if any(index not in self._ready for index in choice):
+            raise UsageError("Call trainer.backward(batch) before each trainer.update().")
+        for index in choice:
+            if self._ready.pop(index):
+                internals.optimizer_step(self._optimizers[index])
+        return choice

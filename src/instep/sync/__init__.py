@@ -1,1 +1,0 @@
-"""How replicas agree."""

@@ -1,0 +1,1 @@
+"""What a run shows and records: its metrics, timeline, progress and results."""

@@ -1,0 +1,74 @@
+"""What is shown and written while the loop runs."""
+
+import time
+from contextlib import suppress
+
+from instep.errors import CheckpointError
+from instep.storage.run_folder import RunFolder
+from instep.tracking.meter import Meter
+from instep.tracking.metrics_log import MetricsLog
+from instep.tracking.progress import Progress
+from instep.tracking.timeline import add_event
+from instep.world import World
+
+_TICK_SECONDS = 0.25
+# Speed is noted each second at first, and then at gaps that grow with the run's age.
+_SPEED_GAP = 1 / 200
+# A run says once that it mostly waits, when it has trained for this long.
+_SECONDS_BEFORE_ADVICE = 20
+
+
+class Monitor:
+    """All methods but `saved` are local."""
+
+    def __init__(
+        self, world: World, folder: RunFolder, log: MetricsLog, meter: Meter, progress: bool
+    ) -> None:
+        self._world, self._folder, self._log, self.meter = world, folder, log, meter
+        self._shows_progress = progress and world.is_main
+        self._progress: Progress | None = None
+        self._began = self._next_tick = self._next_speed = time.monotonic()
+        self._may_advise = world.is_main and world.size > 1
+
+    def start(self, steps: int, epochs: int, total_steps: int | None) -> None:
+        world = self._world
+        add_event(self._folder, "start", step=steps, workers=world.size, hosts=len(world.hosts))
+        if self._shows_progress:
+            self._progress = Progress(total_steps, epochs, steps)
+        self.meter.start()
+
+    def tick(self, epoch: int, steps: int, last: bool = False) -> None:
+        """Show and write what has happened, a few times a second."""
+        now = time.monotonic()
+        if now < self._next_tick and not last:
+            return
+        self._next_tick = now + _TICK_SECONDS
+        self._log.write()
+        if not (recent := self.meter.recent()):
+            return
+        if self._progress:
+            self._progress.show(epoch, steps, *recent)
+        if now >= self._next_speed or last:
+            self._next_speed = now + max(1, (now - self._began) * _SPEED_GAP)
+            add_event(self._folder, "speed", step=steps, samples_per_second=recent[1])
+        if self._may_advise and (share := self.meter.waiting_share(_SECONDS_BEFORE_ADVICE)) > 0.5:
+            self._may_advise = False
+            self._world.note(
+                f"worker 0 spends {share:.0%} of its time waiting for the others. Over a slow "
+                "link, try LocalSGD, DiLoCo or compress=, or a larger global batch; "
+                "`instep doctor` measures the link."
+            )
+
+    def saved(self, steps: int) -> None:
+        if self._folder.is_given:
+            workers = self._world.group.gather("checkpoint", self.meter.report())
+            add_event(self._folder, "checkpoint", step=steps, workers=workers)
+
+    def stop(self, epoch: int, steps: int) -> None:
+        # This also runs after a failed write, whose error a second failure must not replace.
+        with suppress(CheckpointError):
+            self.tick(epoch, steps, last=True)
+        self.meter.stop()
+        if self._progress:
+            self._progress.close()
+        self._progress = None

@@ -1,0 +1,106 @@
+"""What a run writes at its start and its end: `run.json`, `model.pt` and `summary.json`."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from instep import weights
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.storage import files
+from instep.storage.run_folder import RunFolder
+from instep.tracking.meter import Meter
+from instep.tracking.metrics_log import MetricsLog
+from instep.tracking.timeline import add_event
+from instep.world import World
+
+
+class Results:
+    """Every worker must make the same calls, except those marked local."""
+
+    def __init__(
+        self, world: World, model: nn.Module, folder: RunFolder, log: MetricsLog, meter: Meter
+    ) -> None:
+        self._world, self._model, self._folder = world, model, folder
+        self._log, self._meter = log, meter
+        #: The last evaluation's values.
+        self.metrics: dict[str, Any] = {}
+        #: What `summary.json` holds, once the run has ended.
+        self.summary: dict[str, Any] | None = None
+
+    def describe_run(self, description: dict[str, Any], resumed: bool) -> None:
+        def write() -> None:
+            if not resumed and (name := self._log.set_aside()):
+                self._world.note(
+                    "an earlier attempt ended before its first checkpoint, so this one starts "
+                    f"from step 0. Its log is now {name}."
+                )
+            if not resumed or not (self._folder.path / "run.json").exists():
+                self._folder.write("run.json", files.json_bytes(description, indent=2))
+
+        self._folder.on_writers("resuming", write)
+
+    def reopen(self) -> None:
+        """The run goes on. Local."""
+        self.summary = None
+
+    def set_metrics(self, metrics: dict[str, Any]) -> None:
+        """Local."""
+        self.metrics = metrics
+        if self.summary is not None:
+            self.summary["metrics"] = metrics
+            self._folder.write("summary.json", files.json_bytes(self.summary, indent=2))
+
+    def finish(self, steps: int) -> None:
+        """Write `model.pt` and `summary.json`, unless they are those of this very model."""
+        samples, seconds = self._meter.totals()
+        workers = self._world.group.gather("finish", self._meter.report())
+        self.summary = summary = {
+            "steps": steps,
+            "workers": self._world.size,
+            "fingerprint": weights.fingerprint(self._model),
+            "samples_per_second": samples / seconds if seconds else 0.0,
+            "metrics": self.metrics,
+            "samples": samples,
+            "seconds": seconds,
+            "bytes_sent": sum(worker["bytes_sent"] for worker in workers),
+            "waiting_share": self._meter.waiting_share(),
+            "by_worker": workers,
+        }
+
+        def write() -> dict[str, Any]:
+            self._log.write(sync=True)
+            before = self._summary_at(steps)
+            if before and before.get("fingerprint") == summary["fingerprint"]:
+                return before
+            self._folder.write(
+                "model.pt", files.tensor_bytes(weights.plain_state_dict(self._model))
+            )
+            self._folder.write("summary.json", files.json_bytes(summary, indent=2))
+            add_event(self._folder, "end", step=steps, workers=workers)
+            return summary
+
+        self.summary = self._folder.on_writers("finish", write)[0] or summary
+        self._log.write(sync=True)  # For the trackers of a run that has no folder.
+
+    def weights_at(self, steps: int) -> dict[str, Any] | None:
+        """What `model.pt` holds, if an earlier attempt ended at this step."""
+        found = None
+        if self._world.is_main and self._summary_at(steps):
+            found = torch.load(self._folder.path / "model.pt", weights_only=True)
+        return self._world.group.broadcast("finish", found)
+
+    def _summary_at(self, steps: int) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError, LookupError):
+            summary = json.loads((self._folder.path / "summary.json").read_bytes())
+            if summary["steps"] == steps and (self._folder.path / "model.pt").exists():
+                return dict(summary)
+        return None
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.shared["metrics"] = self.metrics
+
+    def load(self, restored: Restored) -> None:
+        self.metrics = restored.shared["metrics"]
