@@ -3,6 +3,7 @@ import threading
 import nbclient
 import nbformat
 import pytest
+import torch
 
 import instep
 
@@ -53,6 +54,14 @@ def test_a_notebook_trains_on_two_workers_twice():
 def test_an_argument_that_cannot_be_copied_is_explained():
     with pytest.raises(instep.UsageError, match="inside the function"):
         instep.launch(print, threading.Lock())
+
+
+def test_a_function_may_name_one_of_torchs_backends():
+    def tuned():
+        torch.backends.cudnn.benchmark = True
+        return torch.backends.cudnn.benchmark
+
+    assert instep.launch(tuned, workers=1)
 
 
 def test_a_worker_cannot_launch_a_job_of_its_own():

@@ -2,8 +2,9 @@
 
 import linecache
 import marshal
+from importlib import import_module
 from io import BytesIO
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -13,9 +14,12 @@ class _Pickler(cloudpickle.Pickler):
     """cloudpickle may drop file names, and a notebook cell's text is in no file."""
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, CodeType):
-            return super().reducer_override(value)
-        return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if isinstance(value, CodeType):
+            return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        # cloudpickle refuses a module that has a class of its own, as torch.backends.cudnn has.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
 
 
 def _load_code(data: bytes, lines: list[str]) -> CodeType:
