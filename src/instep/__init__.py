@@ -17,62 +17,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from instep.data.loader import Loader
-    from instep.errors import (
-        CheckpointError,
-        DataError,
-        InstepError,
-        MismatchError,
-        NonFiniteError,
-        UsageError,
-        WorkerError,
-    )
-    from instep.evaluation import evaluate, predict
-    from instep.launcher.function import launch
-    from instep.means import Mean
-    from instep.parallel.settings import AllReduce, DiLoCo, LocalSGD
-    from instep.trainer.trainer import Trainer
-    from instep.weights import fingerprint
-    from instep.world import World, init
-
-__all__ = [
-    "AllReduce",
-    "CheckpointError",
-    "DataError",
-    "DiLoCo",
-    "InstepError",
-    "Loader",
-    "LocalSGD",
-    "Mean",
-    "MismatchError",
-    "NonFiniteError",
-    "Trainer",
-    "UsageError",
-    "WorkerError",
-    "World",
-    "evaluate",
-    "fingerprint",
-    "init",
-    "launch",
-    "predict",
-]
+    from instep.data.loader import Loader as Loader
+    from instep.errors import CheckpointError as CheckpointError
+    from instep.errors import DataError as DataError
+    from instep.errors import InstepError as InstepError
+    from instep.errors import MismatchError as MismatchError
+    from instep.errors import NonFiniteError as NonFiniteError
+    from instep.errors import UsageError as UsageError
+    from instep.errors import WorkerError as WorkerError
+    from instep.evaluation import evaluate as evaluate
+    from instep.evaluation import predict as predict
+    from instep.launcher.function import launch as launch
+    from instep.means import Mean as Mean
+    from instep.parallel.settings import AllReduce as AllReduce
+    from instep.parallel.settings import DiLoCo as DiLoCo
+    from instep.parallel.settings import LocalSGD as LocalSGD
+    from instep.trainer.trainer import Trainer as Trainer
+    from instep.weights import fingerprint as fingerprint
+    from instep.world import World as World
+    from instep.world import init as init
 
 # Names load on first use, so that the command line and the launcher never import torch.
-_HOMES = {
-    **{name: "errors" for name in __all__ if name.endswith("Error")},
-    "AllReduce": "parallel.settings",
-    "DiLoCo": "parallel.settings",
-    "Loader": "data.loader",
-    "LocalSGD": "parallel.settings",
-    "Mean": "means",
-    "Trainer": "trainer.trainer",
-    "World": "world",
-    "evaluate": "evaluation",
-    "fingerprint": "weights",
-    "init": "world",
-    "launch": "launcher.function",
-    "predict": "evaluation",
+_NAMES = {
+    "data.loader": "Loader",
+    "errors": "CheckpointError DataError InstepError MismatchError NonFiniteError UsageError "
+    "WorkerError",
+    "evaluation": "evaluate predict",
+    "launcher.function": "launch",
+    "means": "Mean",
+    "parallel.settings": "AllReduce DiLoCo LocalSGD",
+    "trainer.trainer": "Trainer",
+    "weights": "fingerprint",
+    "world": "World init",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

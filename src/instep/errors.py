@@ -33,14 +33,11 @@ class WorkerError(InstepError):
     """A worker that failed, died, got stuck or never arrived."""
 
 
-class WorkerLost(WorkerError):
-    """A worker whose connection closed or went silent before it reported any failure."""
-
-
 class Verdict(NamedTuple):
     """Why the watchdog ended a job. The launcher reads the fields, and the user the text."""
 
     text: str
+    #: A worker's connection closed or went silent before it reported any failure.
     lost: bool = False
     #: The last known line of a worker whose process ended.
     died_at: str | None = None
@@ -51,9 +48,12 @@ class Verdict(NamedTuple):
 class JobFailed(WorkerError):
     """The watchdog's verdict, as an exception."""
 
-    def __init__(self, verdict: Verdict) -> None:
-        super().__init__(verdict.text)
-        self.verdict = verdict
+    @property
+    def verdict(self) -> Verdict:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return self.verdict.text
 
 
 def notice(text: str) -> None:

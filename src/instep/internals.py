@@ -1,10 +1,9 @@
 """Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
 
-`tests/test_internals.py` fails when torch changes one. The shortcuts have a public fallback.
+`tests/test_internals.py` fails when torch changes one. The shortcut for SGD has a public fallback.
 """
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,19 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["BatchNorm", "NormBase", "TorchDispatchMode"]
 
 _EXTRAS = ("weight_decay", "nesterov", "maximize", "dampening")
-
-
-def _in_turn(method: str) -> Any:
-    def apply(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-        for target, value in zip(targets, values, strict=True):
-            getattr(target, method)(value)
-
-    return apply
-
-
-#: One call, and on a GPU one kernel, for a list of tensors.
-add_each = getattr(torch, "_foreach_add_", _in_turn("add_"))
-copy_each = getattr(torch, "_foreach_copy_", _in_turn("copy_"))
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:

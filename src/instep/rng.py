@@ -48,10 +48,10 @@ class ForkedRng:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._torch = default_generators(device)
-        self._spare = np.random.MT19937(0)
+        self._device, self._spare = device, np.random.MT19937(0)
 
     def __enter__(self) -> None:
+        self._torch = default_generators(self._device)
         self._torch_states = [g.get_state() for g in self._torch]
         self._python_state = random.getstate()
         self._numpy = get_bit_generator()

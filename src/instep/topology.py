@@ -55,23 +55,13 @@ def detect(env: Mapping[str, str]) -> Topology:
     if "RANK" in env and "WORLD_SIZE" in env:
         found = _from_torch_variables(env)
     elif "OMPI_COMM_WORLD_RANK" in env:
-        found = Topology(
-            "openmpi",
-            _number(env, "OMPI_COMM_WORLD_RANK"),
-            _number(env, "OMPI_COMM_WORLD_SIZE"),
-            _optional_number(env, "OMPI_COMM_WORLD_LOCAL_SIZE"),
-            master=_given_master(env),
-            job=env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid"),
-        )
+        place = _place(env, *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE")))
+        job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")
+        found = Topology("openmpi", *place, master=_given_master(env), job=job)
     # `srun --mpi=pmi2` sets PMI_RANK too, but says more in Slurm's own variables.
     elif "PMI_RANK" in env and ("MPI_LOCALNRANKS" in env or "SLURM_STEP_NUM_TASKS" not in env):
-        found = Topology(
-            "mpich",
-            _number(env, "PMI_RANK"),
-            _number(env, "PMI_SIZE"),
-            _optional_number(env, "MPI_LOCALNRANKS"),
-            master=_given_master(env),
-        )
+        place = _place(env, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+        found = Topology("mpich", *place, master=_given_master(env))
     elif "SLURM_STEP_NUM_TASKS" in env and _number(env, "SLURM_STEP_ID") < _SLURM_SPECIAL_STEPS:
         found = _from_srun(env)
     else:
@@ -105,9 +95,7 @@ def _from_torch_variables(env: Mapping[str, str]) -> Topology:
     launcher: Launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "env"
     return Topology(
         "instep" if "INSTEP_ATTEMPT" in env else launcher,
-        _number(env, "RANK"),
-        size,
-        _optional_number(env, "LOCAL_WORLD_SIZE"),
+        *_place(env, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
         _optional_number(env, "GROUP_RANK"),
         master,
         store_is_served=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
@@ -140,6 +128,10 @@ def tasks_per_host(text: str) -> list[int]:
 def first_host(nodelist: str) -> str:
     """Slurm's 'n[001,007-015],x' starts with 'n001'."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+def _place(env: Mapping[str, str], rank: str, size: str, local: str) -> tuple[int, int, int | None]:
+    return _number(env, rank), _number(env, size), _optional_number(env, local)
 
 
 def _given_master(env: Mapping[str, str]) -> Address | None:

@@ -95,7 +95,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Damaged(Exception):
-    pass
+    """A file of the checkpoint is missing, or does not match its checksum."""
 
 
 class Directory:

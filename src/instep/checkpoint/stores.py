@@ -67,9 +67,8 @@ class DiskStore:
             finished = any((folder.path / name).exists() for name in ("model.pt", "summary.json"))
             return mine.manifest["steps"] if mine else -1, self._directory.last_serial(), finished
 
-        disks = {
-            rank: seen for rank, seen in enumerate(folder.on_writers("resuming", look)) if seen
-        }
+        by_rank = folder.on_writers("resuming", look)
+        disks = {rank: seen for rank, seen in enumerate(by_rank) if seen}
         self._serial = max(serial for _, serial, _ in disks.values())
         newest = folder.choose_newest({rank: seen[:2] for rank, seen in disks.items()})
         if disks[newest][0] >= 0:

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import wraps
-from types import TracebackType
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -14,13 +13,13 @@ import click
 from instep import hardware
 from instep.comm import network
 from instep.errors import InstepError, UsageError, notice
-from instep.launcher.pickling import pickled
+from instep.launcher.function import pickled
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
 from instep.topology import Address, detect, refuse_unused_allocation
 from instep.tracebacks import describe
 
-POSITIVE = click.IntRange(min=1)
+POSITIVE, FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
 Command = Callable[..., Any]
 
 
@@ -38,55 +37,28 @@ class LaunchFlags:
         return self.workers or self.gpus
 
 
-def with_options(*options: Command) -> Command:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
+def option(names: str, kind: Any, metavar: str | None, help: str, **more: Any) -> Command:
+    """`kind` is a type, a list of choices, or `bool` for a flag."""
+    if kind is bool:
+        return click.option(*names.split(), is_flag=True, help=help, **more)
+    kind = click.Choice(kind) if isinstance(kind, list) else kind
+    return click.option(*names.split(), type=kind, metavar=metavar, help=help, **more)
 
-    return decorate
+
+def with_options(*options: Command) -> Command:
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(options), command)
 
 
 def launch_options(command: Command) -> Command:
     """Add the flags, and hand them to the command as its argument `launch`."""
+    restarts = "Restart from the last checkpoint after a failure, this often.  [default: 0]"
 
-    @with_options(
-        click.option(
-            "-w",
-            "--workers",
-            type=POSITIVE,
-            metavar="N",
-            help="Workers on this host.  [default: one a GPU, else 1]",
-        ),
-        click.option(
-            "-g", "--gpus", type=POSITIVE, metavar="N", help="As -w, but they must be GPUs."
-        ),
-        click.option(
-            "-n",
-            "--nodes",
-            metavar="N|MIN:MAX",
-            help="Hosts. With a range they may leave and join.",
-        ),
-        click.option(
-            "-nr",
-            "--nr",
-            "--node-rank",
-            "node_rank",
-            type=click.IntRange(min=0),
-            metavar="R",
-            help="This host's number, from 0.",
-        ),
-        click.option(
-            "--master", metavar="HOST:PORT", help="Host 0's address, and a free port on it."
-        ),
-        click.option(
-            "--max-restarts",
-            type=click.IntRange(min=0),
-            default=0,
-            metavar="K",
-            help="Restart from the last checkpoint after a failure, this often.  [default: 0]",
-        ),
-    )
+    @option("-w --workers", POSITIVE, "N", "Workers on this host.  [default: one a GPU, else 1]")
+    @option("-g --gpus", POSITIVE, "N", "As -w, but they must be GPUs.")
+    @option("-n --nodes", str, "N|MIN:MAX", "Hosts. With a range they may leave and join.")
+    @option("-nr --nr --node-rank node_rank", FROM_ZERO, "R", "This host's number, from 0.")
+    @option("--master", str, "HOST:PORT", "Host 0's address, and a free port on it.")
+    @option("--max-restarts", FROM_ZERO, "K", restarts, default=0)
     @wraps(command)
     def collect(**values: Any) -> Any:
         flags = {name: values.pop(name) for name in LaunchFlags.__dataclass_fields__}
@@ -152,10 +124,7 @@ def _check_against_launcher(
 
 
 def start(
-    flags: LaunchFlags,
-    target: Callable[[], Any],
-    device: str | None = None,
-    world_size: int | None = None,
+    flags: LaunchFlags, target: Command, device: str | None = None, world_size: int | None = None
 ) -> None:
     """Run `target` on the workers that `flags` ask for, or here if this process is one."""
     if flags.gpus and device == "cpu":
@@ -191,9 +160,7 @@ def _check_size(stated: int | None, actual: int) -> None:
         )
 
 
-def _show_briefly(
-    kind: type[BaseException], error: BaseException, trace: TracebackType | None
-) -> None:
+def _show_briefly(kind: type[BaseException], error: BaseException, trace: Any) -> None:
     if isinstance(error, InstepError):
         notice(describe(error))
     else:

@@ -1,5 +1,6 @@
 """The command `instep`."""
 
+import csv
 import os
 import sys
 import time
@@ -10,11 +11,11 @@ from pathlib import Path
 
 import click
 
-from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, start
-from instep.cli.results import predict, report
+from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
 from instep.comm import watchdog
-from instep.errors import InstepError, UsageError, notice
+from instep.errors import DataError, InstepError, UsageError, notice
+from instep.jobs.common.text import as_cell, printable
 from instep.launcher.worker import Script
 from instep.topology import detect
 
@@ -43,17 +44,8 @@ def run(launch: LaunchFlags, is_module: bool, script: str, arguments: tuple[str,
 
 @instep.command()
 @launch_options
-@click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if there is one]"
-)
-@click.option(
-    "--timeout",
-    type=POSITIVE,
-    default=60,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for the other workers.",
-)
+@option("--device", ["cpu", "cuda"], None, "[default: cuda if there is one]")
+@option("--timeout", POSITIVE, "SECONDS", "The wait for the others.  [default: 60]", default=60)
 def doctor(launch: LaunchFlags, device: str | None, timeout: int) -> None:
     """Check that the workers can meet and add, and measure the links. Any launcher will do."""
     start(launch, partial(_examine, device, timeout), device)
@@ -63,8 +55,44 @@ def _examine(device: str | None, timeout: int) -> None:
     import_module("instep.doctor").examine(device, timeout)
 
 
-for command in (train, predict, report):
-    instep.add_command(command)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+@instep.command()
+@click.argument("run_dir", type=_FOLDER)
+@click.argument("images", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV in place of a table.")
+def predict(run_dir: Path, images: tuple[Path, ...], as_csv: bool) -> None:
+    """Classify IMAGES, which are files or folders, with the model of an image job's run."""
+    table, done, failed = csv.writer(sys.stdout, lineterminator="\n"), 0, 0
+    for found in import_module("instep.jobs.images.predict").predict(run_dir, images):
+        if isinstance(found, DataError):
+            notice(printable(str(found)))
+            failed += 1
+            continue
+        if as_csv:
+            table.writerows([["file", "class", "probability"]] * (not done))
+            table.writerow([as_cell(found.path), as_cell(found.name), f"{found.probability:.4f}"])
+        else:
+            if not done:
+                print(f"{'probability':>11}  {'class':<20}  file")
+            print(
+                f"{found.probability:11.1%}  {printable(found.name):<20}  {printable(found.path)}"
+            )
+        done += 1
+    if not done and not failed:
+        raise DataError(f"There is no image in {', '.join(map(str, images))}.")
+    sys.exit(1 if failed else 0)
+
+
+@instep.command()
+@click.argument("run_dirs", nargs=-1, required=True, type=_FOLDER, metavar="RUN_DIR...")
+def report(run_dirs: tuple[Path, ...]) -> None:
+    """Write report.html into the first RUN_DIR. Several runs are compared in one page."""
+    print(import_module("instep.report.page").write(run_dirs))
+
+
+instep.add_command(train)
 
 
 def main() -> None:

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
+Tensors = Sequence[torch.Tensor]
 #: Adds slices of every worker's tensors, given in worker order, into its second argument.
-Combine = Callable[[Sequence[torch.Tensor], torch.Tensor], None]
+Combine = Callable[[Tensors, torch.Tensor], None]
 
 BUCKET_BYTES = 4 << 20
 
@@ -26,12 +27,8 @@ class Channel(Protocol):
     def wait(self) -> None:
         """Complete the sums that were begun."""
 
-    def reduce_with(
-        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
-    ) -> None:
+    def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         """Replace `tensors[0]` by the combination of all tensors; member i has `counts[i]`."""
-
-    def close(self) -> None: ...
 
 
 class LocalChannel:
@@ -47,13 +44,8 @@ class LocalChannel:
     def wait(self) -> None:
         pass
 
-    def reduce_with(
-        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
-    ) -> None:
+    def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         assert len(tensors) == 1, "a lone worker owns the whole tree"
-
-    def close(self) -> None:
-        pass
 
 
 class TorchChannel:
@@ -79,9 +71,7 @@ class TorchChannel:
         while self._pending:
             self._pending.pop(0).wait()
 
-    def reduce_with(
-        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
-    ) -> None:
+    def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         if tensors[0].nbytes * sum(counts) <= self._SMALL_BYTES:
             mine = torch.stack(list(tensors))
             combine(self.all_to_all([mine] * self.size, counts).unbind(), tensors[0])
@@ -94,10 +84,7 @@ class TorchChannel:
             chunks[0].copy_(self.all_to_all([total] * self.size, [s.shape[1] for s in slices]))
 
     def all_to_all(
-        self,
-        outgoing: Sequence[torch.Tensor],
-        rows: Sequence[int],
-        row_shape: Sequence[int] | None = None,
+        self, outgoing: Tensors, rows: Sequence[int], row_shape: Sequence[int] | None = None
     ) -> torch.Tensor:
         """Send `outgoing[i]` to member i, and return the `rows[i]` rows from each, joined."""
         shape = outgoing[0].shape[1:] if row_shape is None else torch.Size(row_shape)
@@ -110,6 +97,3 @@ class TorchChannel:
         dist.all_to_all_single(received, sent, splits_in, splits_out, group=self._group)
         self.bytes_sent += sent.nbytes - outgoing[self.index].nbytes
         return received.view(sum(rows), *shape).to(device)
-
-    def close(self) -> None:
-        pass  # torch ends all process groups together.

@@ -1,5 +1,6 @@
 """The thread in worker 0 that gets the watchdogs' reports, and decides when the job has failed."""
 
+import json
 import secrets
 import selectors
 import socket
@@ -7,17 +8,55 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from instep.comm.connection import Connection, Message
+from instep.comm import network
 from instep.comm.diagnosis import EXIT, HEARTBEAT, Call, WorkerStatus, diagnose, lost, warning_time
 from instep.errors import Verdict, notice
+from instep.hardware import LINUX
+
+Message = dict[str, Any]
+
+
+class Connection:
+    """A watchdog's own connection: lines of JSON, apart from the tensors' sockets."""
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel of a stopped worker still answers these probes; a dead host's does not.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if LINUX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1e3))
+        self.socket = connection
+        self._unread = b""
+        self._sending = threading.Lock()
+
+    def send(self, **message: Any) -> None:
+        # A broken connection shows on the reading side, which reports it.
+        with self._sending, suppress(OSError):
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[Message]:
+        """The whole messages that have arrived.
+
+        Raises ConnectionError if the peer closed, and another OSError if it cannot be reached.
+        """
+        received = self.socket.recv(1 << 16)
+        if not received:
+            raise ConnectionResetError
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        return [json.loads(line) for line in lines]
 
 
 class Coordinator:
-    def __init__(self, listener: socket.socket, hosts: Sequence[str], timeout: float) -> None:
-        self.token = secrets.token_hex(16)
-        self._listener = listener
-        self._timeout = timeout
+    def __init__(self, address: str, hosts: Sequence[str], timeout: float) -> None:
+        self._token, self._timeout = secrets.token_hex(16), timeout
+        self._listener = listener = network.listen(address)
+        #: What a watchdog needs in order to connect.
+        self.contact = f"{address} {listener.getsockname()[1]} {self._token}"
         self._workers = [WorkerStatus(rank, host, Call()) for rank, host in enumerate(hosts)]
         self._ranks: dict[Connection, int] = {}
         self._selector = selectors.DefaultSelector()
@@ -29,8 +68,9 @@ class Coordinator:
         self.thread = threading.Thread(target=self._run, name="instep-coordinator", daemon=True)
         self.thread.start()
 
-    def sockets(self) -> list[socket.socket]:
-        return [self._listener, *(connection.socket for connection in self._ranks)]
+    def close_sockets(self) -> None:
+        for each in [self._listener, *(connection.socket for connection in self._ranks)]:
+            each.close()
 
     def _run(self) -> None:
         warned_of, judged = None, time.monotonic()
@@ -71,7 +111,7 @@ class Coordinator:
         """Take a worker's greeting. Anything else that found the port is dropped."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             greeting, *rest = connection.receive()
-            if secrets.compare_digest(greeting["token"], self.token):
+            if secrets.compare_digest(greeting["token"], self._token):
                 rank = self._ranks[connection] = greeting["rank"]
                 if len(self._ranks) == len(self._workers):
                     self._selector.unregister(self._listener)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from io import BytesIO
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from instep.comm.channel import Channel, LocalChannel, TorchChannel
 from instep.comm.diagnosis import different_calls
-from instep.comm.shared_memory import SharedMemoryChannel
+from instep.comm.shared_memory import open_channel
 from instep.comm.watchdog import Calls
 from instep.errors import InstepError, MismatchError
 from instep.hardware import LINUX
@@ -153,7 +154,8 @@ class Group:
                 # Made even where shared memory serves: torch needs all workers to make it.
                 channel: Channel = self.network_channel(purpose)
                 if self._shares_memory():
-                    channel = self._shared_memory_channel() or channel
+                    gather, polls = partial(self.gather, "connecting"), self.transport.polls
+                    channel = open_channel(self.index, self.size, gather, polls) or channel
                 self.transport.channels[key] = channel
         return self.transport.channels[key]
 
@@ -176,14 +178,6 @@ class Group:
         allowed = LINUX and os.environ.get("INSTEP_SHARED_MEMORY") != "0"
         wanted = allowed and on_one_host and self.size > 1 and self.transport.device.type == "cpu"
         return all(self.gather("connecting", wanted))
-
-    def _shared_memory_channel(self) -> SharedMemoryChannel | None:
-        return SharedMemoryChannel.open(
-            self.index,
-            self.size,
-            lambda value: self.gather("connecting", value),
-            self.transport.polls,
-        )
 
 
 def require_same(facts: Sequence[Mapping[str, Any]]) -> None:

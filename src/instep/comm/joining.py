@@ -3,7 +3,6 @@
 import atexit
 import os
 import secrets
-import socket
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,7 +12,6 @@ import torch.distributed as dist
 
 from instep import hardware
 from instep.comm import network
-from instep.comm.coordinator import Coordinator
 from instep.comm.group import Group, Transport, require_same
 from instep.comm.rendezvous import Rendezvous, WorkerInfo, run_rendezvous
 from instep.comm.watchdog import Reporter, Watchdog
@@ -43,7 +41,6 @@ def join(device: torch.device | None, timeout: float) -> Job:
     else:
         refuse_unused_allocation(os.environ)
         topology = detect(os.environ)
-    reporter = _reporter(topology)
     info = _my_info(topology, device)
     if adopted:
         rendezvous = _adopt_existing_group(topology, info)
@@ -59,13 +56,14 @@ def join(device: torch.device | None, timeout: float) -> Job:
 
     watchdog = None
     if topology.size > 1:
-        watchdog = _start_watchdog(rendezvous, transport, names, timeout, reporter)
+        watchdog = Watchdog(topology.rank, names, transport.calls, timeout, _reporter(topology))
+        watchdog.start(rendezvous.store, rendezvous.address)
     with transport.calls("init"):
         _choose_device(transport, rendezvous.infos, resources)
         if not adopted:
             _start_default_group(topology, rendezvous, transport.backend, timeout)
         group = Group(transport, [range(topology.size)])
-    atexit.register(_leave, os.getpid(), watchdog, transport, adopted)
+    atexit.register(_leave, os.getpid(), watchdog, adopted)
     launcher = "an existing process group" if adopted else topology.launcher
     return Job(launcher, resources, names, addresses, group, watchdog)
 
@@ -107,56 +105,22 @@ def _host_names(resources: list[Resources], addresses: list[str]) -> list[str]:
     return [f"{each.name} ({address})" for each, address in zip(resources, addresses, strict=True)]
 
 
-def _start_watchdog(
-    rendezvous: Rendezvous,
-    transport: Transport,
-    names: list[str],
-    timeout: float,
-    reporter: Reporter,
-) -> Watchdog:
-    coordinator = None
-    if transport.rank == 0:
-        listener = network.listen(rendezvous.address)
-        coordinator = Coordinator(listener, names, timeout)
-        port = listener.getsockname()[1]
-        rendezvous.store.set("coordinator", f"{rendezvous.address} {port} {coordinator.token}")
-    host, its_port, token = rendezvous.store.get("coordinator").decode().split()
-    connection = socket.create_connection((host, int(its_port)), timeout)
-    watchdog = Watchdog(
-        transport.rank,
-        names,
-        connection,
-        token,
-        coordinator=coordinator,
-        calls=transport.calls,
-        timeout=timeout,
-        reporter=reporter,
-    )
-    # From here on a failure reaches every worker, as all of them are connected.
-    if rendezvous.store.add("watching", 1) == len(names):
-        rendezvous.store.set("all watching", "")
-    rendezvous.store.wait(["all watching"])
-    return watchdog
-
-
-def _choose_device(
-    transport: Transport, infos: list[WorkerInfo], resources: list[Resources]
-) -> None:
+def _choose_device(transport: Transport, infos: list[WorkerInfo], workers: list[Resources]) -> None:
     require_same([{"their kind of device": info["device"]} for info in infos])
     if infos[0]["device"] == "cpu":
         return
     indices = [info["gpu"] for info in infos]
-    if None in indices or not all(each.gpus for each in resources):
-        indices = hardware.assign_gpus(resources)
-    for rank, (each, index) in enumerate(zip(resources, indices, strict=True)):
+    if None in indices or not all(each.gpus for each in workers):
+        indices = hardware.assign_gpus(workers)
+    for rank, (each, index) in enumerate(zip(workers, indices, strict=True)):
         if index >= len(each.gpus):
             raise UsageError(
                 f"Worker {rank} asked for cuda:{index}, but it sees {len(each.gpus)} GPUs. "
                 'Pass device="cuda" to give each worker its own.'
             )
-    used = {(r.machine, r.gpus[index]) for r, index in zip(resources, indices, strict=True)}
+    used = {(each.machine, each.gpus[index]) for each, index in zip(workers, indices, strict=True)}
     # NCCL refuses two workers on one GPU.
-    transport.backend = "nccl" if len(used) == len(resources) else "gloo"
+    transport.backend = "nccl" if len(used) == len(workers) else "gloo"
     transport.device = torch.device("cuda", indices[transport.rank])
     torch.cuda.set_device(transport.device)
 
@@ -179,12 +143,10 @@ def _start_default_group(
     )
 
 
-def _leave(process: int, watchdog: Watchdog | None, transport: Transport, adopted: bool) -> None:
+def _leave(process: int, watchdog: Watchdog | None, adopted: bool) -> None:
     if os.getpid() != process:
         return
     if watchdog:
         watchdog.leave()
-    for channel in transport.channels.values():
-        channel.close()
     if dist.is_initialized() and not adopted:
         dist.destroy_process_group()

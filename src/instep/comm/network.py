@@ -26,6 +26,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def local_address(host: str) -> str:
+    """How this host reaches its own socket that listens as `host`."""
+    return host if is_loopback(host) else LOOPBACK
+
+
 def listen(host: str, port: int = 0) -> socket.socket:
     """A listening socket on `host`, or on every interface where that is empty."""
     dual = not host and socket.has_dualstack_ipv6()

@@ -14,8 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from instep.comm import network
-from instep.comm.master import find_master
-from instep.comm.store import Retry, serve, wait_for_master
+from instep.comm.master import Retry, find_master, serve, wait_for_master
 from instep.errors import InstepError, MismatchError, WorkerError, name_workers
 from instep.topology import Topology
 
@@ -40,15 +39,12 @@ def run_rendezvous(
     retry = Retry(timeout, prints)
     source, target = wait_for_master(master.address, retry)
     try:
-        store: dist.Store = (
-            serve(master.listener)
-            if master.listener
-            else dist.TCPStore(target, master.address.port)
-        )
+        listener, port = master.listener, master.address.port
+        store: dist.Store = serve(listener) if listener else dist.TCPStore(target, port)
         store.set_timeout(timedelta(seconds=timeout))
         store = dist.PrefixStore(f"instep/{topology.job}", store)
-        attend = _collect if topology.rank == 0 else _register
-        name, infos = attend(store, topology, info | {"address": source}, retry)
+        take_part = _collect if topology.rank == 0 else _register
+        name, infos = take_part(store, topology, info | {"address": source}, retry)
     except dist.DistError:
         raise WorkerError(
             f"The master at {master.address} ended before the workers had met. "

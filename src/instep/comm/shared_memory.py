@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from instep.comm import network
-from instep.comm.channel import BUCKET_BYTES, Combine
+from instep.comm.channel import BUCKET_BYTES, Combine, Tensors
 
 # One worker's room for one chunk: small enough to stay in the cache between write and read.
 _SLOT_BYTES = 1 << 20
@@ -38,7 +38,7 @@ def _anonymous_file() -> int:
     return descriptor
 
 
-def _add_in_order(parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+def _add_in_order(parts: Tensors, out: torch.Tensor) -> None:
     torch.add(parts[0], parts[1], out=out)
     for part in parts[2:]:
         out.add_(part)
@@ -59,41 +59,6 @@ class SharedMemoryChannel:
         self._pending: list[torch.Tensor] = []
         self._small: Any = (None,)
         self._views: dict[Any, tuple[list[torch.Tensor], int, torch.Tensor]] = {}
-
-    @classmethod
-    def open(
-        cls, index: int, size: int, gather: Callable[[Any], list[Any]], polls: bool
-    ) -> "SharedMemoryChannel | None":
-        """Connect every member to every other. None, on all of them, if one cannot take part."""
-        with socket.socket(socket.AF_UNIX) as listener:
-            peers: list[socket.socket] = []
-            memory, address = -1, None
-            try:
-                listener.bind("")
-                listener.listen(size)
-                if index == 0:
-                    memory = _anonymous_file()
-                    os.posix_fallocate(memory, 0, 2 * (size + 1) * _SLOT_BYTES)
-                address = listener.getsockname()
-            except OSError:
-                pass
-            addresses = gather(address)
-            for earlier in addresses[:index] if all(addresses) else []:
-                peer = socket.socket(socket.AF_UNIX)
-                if peer.connect_ex(earlier) == 0 and network.peer_process(peer) is not None:
-                    peers.append(peer)
-            channel = None
-            if all(gather(all(addresses) and len(peers) == index)):
-                peers += [network.accept_own_user(listener) for _ in range(index + 1, size)]
-                if index == 0:
-                    for peer in peers:
-                        socket.send_fds(peer, [b"."], [memory])
-                else:
-                    memory = socket.recv_fds(peers[0], 1, 1)[1][0]
-                channel = cls(index, peers, memory, polls)
-        if memory >= 0:
-            os.close(memory)
-        return channel
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._pending.append(tensor)
@@ -121,9 +86,7 @@ class SharedMemoryChannel:
             for part in parts[2:]:
                 values += part
 
-    def reduce_with(
-        self, tensors: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
-    ) -> None:
+    def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         room = _SLOT_BYTES // tensors[0].element_size() // max(counts)
         if tensors[0].numel() <= room:
             self._reduce_chunk(tensors, counts, combine)
@@ -131,9 +94,7 @@ class SharedMemoryChannel:
         for chunks in zip(*(tensor.split(room) for tensor in tensors), strict=True):
             self._reduce_chunk(chunks, counts, combine)
 
-    def _reduce_chunk(
-        self, chunks: Sequence[torch.Tensor], counts: Sequence[int], combine: Combine
-    ) -> None:
+    def _reduce_chunk(self, chunks: Tensors, counts: Sequence[int], combine: Combine) -> None:
         out = chunks[0]
         self._turn ^= 1
         parts, mine, result = self._places(out, tuple(counts))
@@ -177,6 +138,37 @@ class SharedMemoryChannel:
                 except BlockingIOError:
                     os.sched_yield()
 
-    def close(self) -> None:
-        for peer in self._peers:
-            peer.close()
+
+def open_channel(
+    index: int, size: int, gather: Callable[[Any], list[Any]], polls: bool
+) -> SharedMemoryChannel | None:
+    """Connect every member to every other. None, on all of them, if one cannot take part."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        peers: list[socket.socket] = []
+        memory, address = -1, None
+        try:
+            listener.bind("")
+            listener.listen(size)
+            if index == 0:
+                memory = _anonymous_file()
+                os.posix_fallocate(memory, 0, 2 * (size + 1) * _SLOT_BYTES)
+            address = listener.getsockname()
+        except OSError:
+            pass
+        addresses = gather(address)
+        for earlier in addresses[:index] if all(addresses) else []:
+            peer = socket.socket(socket.AF_UNIX)
+            if peer.connect_ex(earlier) == 0 and network.peer_process(peer) is not None:
+                peers.append(peer)
+        channel = None
+        if all(gather(all(addresses) and len(peers) == index)):
+            peers += [network.accept_own_user(listener) for _ in range(index + 1, size)]
+            if index == 0:
+                for peer in peers:
+                    socket.send_fds(peer, [b"."], [memory])
+            else:
+                memory = socket.recv_fds(peers[0], 1, 1)[1][0]
+            channel = SharedMemoryChannel(index, peers, memory, polls)
+    if memory >= 0:
+        os.close(memory)
+    return channel

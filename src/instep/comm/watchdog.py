@@ -12,11 +12,9 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from types import TracebackType
-from typing import Literal
+from typing import Any, Literal
 
-from instep.comm.connection import Connection, Message
-from instep.comm.coordinator import Coordinator
+from instep.comm.coordinator import Connection, Coordinator, Message
 from instep.comm.diagnosis import EXIT, HEARTBEAT, Call, WorkerStatus, diagnose, lost, warning_time
 from instep.errors import JobFailed, Verdict, notice
 from instep.tracebacks import describe, user_line
@@ -71,40 +69,35 @@ def reports_errors() -> bool:
 
 class Watchdog:
     def __init__(
-        self,
-        rank: int,
-        hosts: Sequence[str],
-        connection: socket.socket,
-        token: str,
-        *,
-        coordinator: Coordinator | None,
-        calls: Calls,
-        timeout: float,
-        reporter: Reporter,
+        self, rank: int, hosts: Sequence[str], calls: Calls, timeout: float, reporter: Reporter
     ) -> None:
         self._me = WorkerStatus(rank, hosts[rank], Call())
         self._first = WorkerStatus(0, hosts[0], Call())
-        self._coordinator, self._calls, self._timeout, self._reporter = (
-            coordinator,
-            calls,
-            timeout,
-            reporter,
-        )
-        self._watched = threading.get_ident()
-        self._process = os.getpid()
-        self._line = self._me.line
-        self._raised = False
+        self._hosts, self._calls, self._timeout, self._reporter = hosts, calls, timeout, reporter
+        self._coordinator: Coordinator | None = None
+        self._watched, self._process = threading.get_ident(), os.getpid()
+        self._raised = self._polled = False
         self._over = threading.Event()
         self._scheduled: dict[int, int] = {}
         self._boundary = self._sent_requests = 0
-        self._polled = False
         self._scheduling = threading.Condition()
-        self._connection = Connection(connection, warning_time(timeout))
-        self._connection.send(token=token, rank=rank)
+
+    def start(self, store: Any, address: str) -> None:
+        """Connect to worker 0's coordinator. Afterwards a failure reaches every worker."""
+        if self._me.rank == 0:
+            self._coordinator = Coordinator(address, self._hosts, self._timeout)
+            store.set("coordinator", self._coordinator.contact)
+        host, port, token = store.get("coordinator").decode().split()
+        connected = socket.create_connection((host, int(port)), self._timeout)
+        self._connection = Connection(connected, warning_time(self._timeout))
+        self._connection.send(token=token, rank=self._me.rank)
         self._show_error, sys.excepthook = sys.excepthook, self._on_uncaught
         # A loader process that kept these open would hide this worker's death.
         os.register_at_fork(after_in_child=self._close_sockets)
         threading.Thread(target=self._run, name="instep-watchdog", daemon=True).start()
+        if store.add("watching", 1) == len(self._hosts):
+            store.set("all watching", "")
+        store.wait(["all watching"])
 
     def schedule(self, requests: int) -> int:
         """Count a step boundary, and return the requests that all workers act on there.
@@ -133,9 +126,7 @@ class Watchdog:
         if self._coordinator:
             self._coordinator.thread.join()
 
-    def _on_uncaught(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
+    def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if self._over.is_set() or os.getpid() != self._process:
             self._show_error(kind, error, trace)
             return
@@ -149,13 +140,14 @@ class Watchdog:
             self._print(verdict)
             self._over.set()
 
-    def _report(self) -> None:
-        frame = sys._current_frames().get(self._watched)
-        call = self._calls.current
+    def _look(self) -> None:
+        call, frame = self._calls.current, sys._current_frames().get(self._watched)
         # Once the script has ended, its last line says more than an exit handler's.
-        self._line = self._line if call.name == EXIT else user_line(frame)
-        self._me.update(call, self._line)
-        self._connection.send(call=call, line=self._line)
+        self._me.update(call, self._me.line if call.name == EXIT else user_line(frame))
+
+    def _report(self) -> None:
+        self._look()
+        self._connection.send(call=self._me.call, line=self._me.line)
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -176,9 +168,7 @@ class Watchdog:
                 self._report()
                 continue
             # The coordinator is silent, so the verdict on worker 0 has to come from here.
-            self._me.update(
-                self._calls.current, user_line(sys._current_frames().get(self._watched))
-            )
+            self._look()
             finding = diagnose([self._first, self._me], self._timeout)
             if finding and finding.fatal:
                 self._fail(Verdict(finding.text), first=1)
@@ -237,8 +227,6 @@ class Watchdog:
             notice(verdict.text)
 
     def _close_sockets(self) -> None:
-        for connection in [
-            self._connection.socket,
-            *(self._coordinator.sockets() if self._coordinator else []),
-        ]:
-            connection.close()
+        self._connection.socket.close()
+        if self._coordinator:
+            self._coordinator.close_sockets()

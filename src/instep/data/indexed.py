@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 
 from instep import rng
 from instep.checkpoint.parts import Restored, Snapshot
-from instep.data import nested, plan, processes
+from instep.data import nested, plan
 from instep.data.counted import CountedSource
+from instep.data.loader import Loader
 from instep.data.plan import LocalBatch, MicroBatch
+from instep.data.processes import load_ahead
 from instep.device import CPU
 from instep.errors import CheckpointError
 
@@ -54,17 +57,13 @@ class IndexedSource(CountedSource):
         """The batches from `skip` on, with positions in the epoch as each micro-batch's data."""
         positions, bounds = range(len(self._indices)), self._bounds
         for number in range(skip, len(bounds) - 1):
-            yield self._split(
-                number, bounds[number], positions[bounds[number] : bounds[number + 1]]
-            )
+            start, stop = bounds[number], bounds[number + 1]
+            yield self._split(number, start, positions[start:stop])
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
-        loader = self._loader
-        seeds = loader.prepared.setdefault("seeds", rng.SampleSeeds())
-        samples = _Samples(loader.dataset, loader.collate_fn, self._indices, self._seed, seeds)
-        if loader.num_workers:
-            return processes.map(samples, self._plans(skip), loader.num_workers, self._world.device)
-        return map(samples, self._plans(skip))
+        self._loader.prepared.setdefault("seeds", rng.SampleSeeds())
+        load = _Samples(self._loader, self._indices, self._seed, rng.ForkedRng(CPU))
+        return load_ahead(load, self._plans(skip), self._loader.num_workers, self._world.device)
 
     def rewind(self) -> None:
         super().rewind()
@@ -91,14 +90,14 @@ class IndexedSource(CountedSource):
         self._sampler_states, self._digest = restored.shared["samplers"], restored.shared["order"]
 
 
+@dataclass
 class _Samples:
     """Loads a planned batch, each sample under a seed of its own. Loader processes get a copy."""
 
-    def __init__(
-        self, dataset: Any, collate_fn: Any, indices: Any, seed: rng.Key, seeds: rng.SampleSeeds
-    ) -> None:
-        self._dataset, self._collate_fn, self._indices = dataset, collate_fn, indices
-        self._seed, self._seeds, self._rng = seed, seeds, rng.ForkedRng(CPU)
+    _loader: Loader
+    _indices: Any
+    _seed: rng.Key
+    _rng: rng.ForkedRng
 
     def __call__(self, batch: LocalBatch) -> LocalBatch:
         with self._rng:
@@ -107,7 +106,8 @@ class _Samples:
     def _load(self, planned: MicroBatch) -> MicroBatch:
         indices = self._indices[planned.data.start : planned.data.stop]
         indices = indices.tolist() if isinstance(indices, torch.Tensor) else indices
-        rows = self._seeds.load(self._dataset, indices, self._seed, planned.data)
-        if self._collate_fn:
+        loader = self._loader
+        rows = loader.prepared["seeds"].load(loader.dataset, indices, self._seed, planned.data)
+        if loader.collate_fn:
             self._rng.seed(*self._seed, "collate", planned.position)
-        return MicroBatch(*planned[:3], (self._collate_fn or nested.collate)(rows))
+        return MicroBatch(*planned[:3], (loader.collate_fn or nested.collate)(rows))

@@ -79,6 +79,8 @@ def _collate(rows: list[Any], path: str) -> Any:
 
 def flatten(value: Any) -> tuple[list[Any], Hashable]:
     """What is inside nested tuples, lists and dicts, and a key for the way they are nested."""
+    if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
+        return list(value), tuple  # The usual batch, which a captured step flattens each time.
     if not isinstance(value, tuple | list | dict):
         return [value], None
     items = value.items() if isinstance(value, dict) else enumerate(value)

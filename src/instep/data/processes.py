@@ -10,24 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from instep import hardware
 from instep.errors import DataError
 
 
-def map(
-    load: Callable[[Any], Any], plans: Iterable[Any], processes: int, device: torch.device
-) -> Iterator[Any]:
-    return _load_ahead(_Mapped(load), plans, processes, device)
-
-
-def iterate(read: Callable[[], Iterator[Any]], device: torch.device) -> Iterator[Any]:
-    """In one process, because several would each repeat a stream that does not split itself."""
-    return _load_ahead(_Iterated(read), None, 1, device)
-
-
-class _Mapped(Dataset[Any]):
+class _Calls(Dataset[Any]):
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
 
@@ -38,22 +27,15 @@ class _Mapped(Dataset[Any]):
             return DataError(str(error))
 
 
-class _Iterated(IterableDataset[Any]):
-    def __init__(self, read: Callable[[], Iterator[Any]]) -> None:
-        self._read = read
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield from self._read()
-        except DataError as error:
-            yield DataError(str(error))
-
-
-def _load_ahead(
-    dataset: Dataset[Any], plans: Iterable[Any] | None, processes: int, device: torch.device
+def load_ahead(
+    load: Callable[[Any], Any], plans: Iterable[Any], processes: int, device: torch.device
 ) -> Iterator[Any]:
+    """`load` of each plan, in order. With 0 processes it runs here."""
+    if not processes:
+        yield from map(load, plans)
+        return
     for loaded in DataLoader(
-        dataset,
+        _Calls(load),
         batch_size=None,
         sampler=plans,
         num_workers=processes,

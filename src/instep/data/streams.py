@@ -1,16 +1,17 @@
 """An `IterableDataset`: one that every worker reads whole, and one that has split itself."""
 
 from collections.abc import Iterator
-from functools import partial
-from itertools import accumulate, chain, count, islice
+from dataclasses import dataclass
+from itertools import accumulate, chain, count, islice, takewhile
 from typing import Any
 
 from instep import rng
 from instep.checkpoint.parts import Restored
-from instep.data import nested, plan, processes
+from instep.data import nested, plan
 from instep.data.counted import CountedSource
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch, MicroBatch, Splitter
+from instep.data.processes import load_ahead
 from instep.device import CPU
 from instep.errors import UsageError
 
@@ -25,10 +26,11 @@ class StreamSource(CountedSource):
         loader = self._loader
         if hasattr(loader.dataset, "set_epoch"):
             loader.dataset.set_epoch(self._epoch)
-        read = partial(_batches, loader, self._seed, shard, rows, split, skip)
-        batches = processes.iterate(read, self._world.device) if loader.num_workers else read()
-        drops = loader.drop_last and self._training
-        return (batch for batch in batches if batch.global_samples == rows or not drops)
+        read = _Reader(loader, self._seed, shard, rows, split, rng.ForkedRng(CPU))
+        # One process, because several would each repeat a stream that does not split itself.
+        batches = load_ahead(read, count(skip), min(1, loader.num_workers), self._world.device)
+        least = rows if loader.drop_last and self._training else 1
+        return takewhile(lambda batch: batch.global_samples >= least, batches)
 
 
 class ShardedStreamSource(StreamSource):
@@ -77,26 +79,33 @@ class ShardedStreamSource(StreamSource):
             )
 
 
-def _batches(
-    loader: Loader, seed: rng.Key, shard: int, size: int, split: Splitter, skip: int
-) -> Iterator[LocalBatch]:
-    """Read `size` rows at a time under seeds, and collate those that `split` keeps."""
-    forked, collate = rng.ForkedRng(CPU), loader.collate_fn or nested.collate
-    with forked:
-        # Up to its first item all shards draw alike, so they can shuffle a list and split it.
-        forked.seed(*seed, "stream")
-        items = iter(loader.dataset)
-        items = chain(list(islice(items, 1)), items)
-    for number in count():
-        with forked:
-            forked.seed(*seed, "stream", shard, number)
-            rows = list(islice(items, size))
-            if not rows:
-                return
-            if number < skip:
-                continue
-            batch = split(number, number * size, rows)
+@dataclass
+class _Reader:
+    """Reads `size` rows at a time under seeds, and collates those that `split` keeps."""
+
+    loader: Loader
+    seed: rng.Key
+    shard: int
+    size: int
+    split: Splitter
+    _rng: rng.ForkedRng
+    batches_read: int = 0
+
+    def __call__(self, number: int) -> LocalBatch:
+        """The numbers must rise. A batch past the stream's end has no samples."""
+        with self._rng:
+            if not self.batches_read:
+                # Up to its first item all shards draw alike, so they can shuffle and split a list.
+                self._rng.seed(*self.seed, "stream")
+                items = iter(self.loader.dataset)
+                self._items = chain(list(islice(items, 1)), items)
+            for each_number in range(self.batches_read, number + 1):
+                self._rng.seed(*self.seed, "stream", self.shard, each_number)
+                rows = list(islice(self._items, self.size))
+            self.batches_read = number + 1
+            batch = self.split(number, number * self.size, rows)
             for index, each in enumerate(batch.micro_batches):
-                forked.seed(*seed, "collate", shard, each.position)
-                batch.micro_batches[index] = each._replace(data=collate(each.data))
-        yield batch
+                self._rng.seed(*self.seed, "collate", self.shard, each.position)
+                data = (self.loader.collate_fn or nested.collate)(each.data)
+                batch.micro_batches[index] = each._replace(data=data)
+        return batch

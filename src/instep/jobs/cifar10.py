@@ -3,15 +3,13 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
 
-import instep
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
-from instep.jobs.images import metrics
+from instep.jobs.images import training
 from instep.jobs.images.classifier import Classifier
 from instep.jobs.images.datasets import CIFAR10_CLASSES, read_cifar10
-from instep.jobs.images.plots import draw_predictions
+from instep.jobs.images.mistakes import draw_predictions
 
 PLAIN_UP_TO = 8
 CLASSIFIER = Classifier("cifar10", CIFAR10_CLASSES, 32, mean=[0.5] * 3, std=[0.5] * 3)
@@ -37,22 +35,11 @@ def make_model(classes: int = 10) -> nn.Module:
 
 def train(options: Options) -> None:
     run = Run(options, global_batch=8, epochs=2, lr=0.001, momentum=0.9)
-    (pixels, labels), (test_pixels, test_labels) = read_cifar10(run.world, options.data)
+    train, test = read_cifar10(run.world, options.data)
     model = run.place(make_model(), PLAIN_UP_TO)
-    loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
-    optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(
-        model, optimizer, metrics.loss_fn, loader, small=True, classifier=CLASSIFIER
-    )
-    test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
-
-    for epoch in run.epochs():
-        for batch in epoch:
-            trainer.step(batch)
-        metrics.validate(trainer, test, f"epoch {epoch.index + 1}")
-    guesses = metrics.evaluate_final(run, trainer, test, CIFAR10_CLASSES, test_pixels.__getitem__)
+    guesses = training.train_resident(run, model, CLASSIFIER, train, test)
     if run.world.is_main:
         picture = run.folder / "predictions.png"
-        draw_predictions(picture, test_pixels, test_labels, guesses, CIFAR10_CLASSES)
+        draw_predictions(picture, *test, guesses, CIFAR10_CLASSES)
         print(f"sample predictions: {picture}")
     run.report()

@@ -9,7 +9,7 @@ from torchvision.models import inception_v3
 import instep
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
-from instep.jobs.images import loaders, metrics
+from instep.jobs.images import loaders, training
 from instep.jobs.images.classifier import Classifier
 from instep.jobs.images.listing import shared_listing
 
@@ -20,13 +20,13 @@ def make_model(classes: int = 1000) -> nn.Module:
     return inception_v3(weights=None, init_weights=True, num_classes=classes)
 
 
-def loss_fn(model: nn.Module, batch: metrics.Batch) -> torch.Tensor:
+def loss_fn(model: nn.Module, batch: training.Batch) -> torch.Tensor:
     images, labels = batch
     main, auxiliary = model(images)
     return F.cross_entropy(main, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
 
 
-def add_noise(batch: tuple[torch.Tensor]) -> metrics.Batch:
+def add_noise(batch: tuple[torch.Tensor]) -> training.Batch:
     """Drawn on the device under the micro-batch's seed: 10,000 such images would take 11 GB."""
     (labels,) = batch
     noise = torch.randn(len(labels), SIZE, SIZE, 3, device=labels.device)
@@ -58,9 +58,9 @@ def train(options: Options) -> None:
             trainer.set_metrics(loss=trainer.step(batch).item(), samples=len(loader.dataset))
         scheduler.step()
         if validation:
-            metrics.validate(trainer, validation, f"epoch {epoch.index + 1}")
+            training.validate(trainer, validation, f"epoch {epoch.index + 1}")
     if validation:
-        metrics.evaluate_final(
+        training.evaluate_final(
             run, trainer, validation, classifier.classes, validation.dataset.pixels
         )
 

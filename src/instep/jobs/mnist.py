@@ -1,12 +1,10 @@
 """A small ConvNet on MNIST. By default each worker is a replica, averaged once an epoch."""
 
 from torch import nn
-from torch.utils.data import TensorDataset
 
-import instep
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
-from instep.jobs.images import metrics
+from instep.jobs.images import training
 from instep.jobs.images.classifier import Classifier
 from instep.jobs.images.datasets import read_mnist
 
@@ -31,18 +29,6 @@ def make_model(classes: int = 10) -> nn.Module:
 
 def train(options: Options) -> None:
     run = Run(options, global_batch=32, epochs=10, lr=0.001, momentum=0.9, sync="local-sgd")
-    (pixels, labels), (test_pixels, test_labels) = read_mnist(run.world, options.data)
-    model = run.place(make_model())
-    loader = run.loader(TensorDataset(CLASSIFIER.normalise(pixels), labels))
-    optimizer = run.sgd(model.parameters())
-    trainer = run.trainer(
-        model, optimizer, metrics.loss_fn, loader, small=True, classifier=CLASSIFIER
-    )
-    test = instep.Loader(TensorDataset(CLASSIFIER.normalise(test_pixels), test_labels), 500)
-
-    for epoch in run.epochs():
-        for batch in epoch:
-            trainer.step(batch)
-        metrics.validate(trainer, test, f"epoch {epoch.index + 1}")
-    metrics.evaluate_final(run, trainer, test, CLASSIFIER.classes, test_pixels.__getitem__)
+    train, test = read_mnist(run.world, options.data)
+    training.train_resident(run, run.place(make_model()), CLASSIFIER, train, test)
     run.report()

@@ -9,23 +9,14 @@ from datetime import timedelta
 from typing import Any
 
 from torch.distributed import DistError, TCPStore
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.rendezvous import (
-    RendezvousClosedError,
-    RendezvousError,
-    RendezvousParameters,
-    RendezvousTimeoutError,
-)
+from torch.distributed.elastic import rendezvous
+from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 
-from instep.comm import network, store
-from instep.errors import WorkerError, WorkerLost, notice
+from instep.comm import network
+from instep.comm.master import Retry, serve, wait_for_master
+from instep.errors import JobFailed, WorkerError, notice
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
 from instep.launcher.worker_group import STOPPED, Outcome, Placement, WorkerGroup
@@ -43,11 +34,11 @@ _TIMING: dict[str, Any] = {
 _SAVE_SECONDS = 120
 
 
-class _Agent(SimpleElasticAgent):
+class _Agent(api.SimpleElasticAgent):
     """torch's agent, with workers forked from the warm server."""
 
     def __init__(
-        self, spec: WorkerSpec, server: Server, target: bytes, master: Address, signals: Signals
+        self, spec: api.WorkerSpec, server: Server, target: bytes, master: Address, signals: Signals
     ) -> None:
         super().__init__(spec, exit_barrier_timeout=30)
         self._server, self._target, self._master, self._signals = server, target, master, signals
@@ -64,25 +55,26 @@ class _Agent(SimpleElasticAgent):
         self._signals.workers = WorkerGroup(self._server, self._target, placement)
         return {worker.local_rank: worker.global_rank for worker in workers}
 
-    def _monitor_workers(self, worker_group: Any) -> RunResult:
+    def _monitor_workers(self, worker_group: Any) -> api.RunResult:
         assert self._signals.workers is not None
         outcome = self._signals.workers.wait(0.4)
         if outcome is None:
-            return RunResult(WorkerState.HEALTHY)
+            return api.RunResult(api.WorkerState.HEALTHY)
         self.outcome, self._signals.workers = outcome, None
         # The agent's own log wants an entry for each worker.
         results = {worker.global_rank: None for worker in worker_group.workers}
         if outcome.status == 0:
-            return RunResult(WorkerState.SUCCEEDED, results)
+            return api.RunResult(api.WorkerState.SUCCEEDED, results)
         if self._signals.received:
             raise Interrupted
-        if outcome.status in STOPPED or isinstance(outcome.error, WorkerLost):
+        lost = isinstance(outcome.error, JobFailed) and outcome.error.verdict.lost
+        if outcome.status in STOPPED or lost:
             self._remaining_restarts += 1  # Another host's leaving is no failure of this job.
         elif not may_restart(outcome):
             self._remaining_restarts = 0
         if outcome.error and self._remaining_restarts:
             notice(str(outcome.error))
-        return RunResult(WorkerState.FAILED, results)
+        return api.RunResult(api.WorkerState.FAILED, results)
 
     def _stop_workers(self, worker_group: Any, *_: Any, **__: Any) -> None:
         if (workers := self._signals.workers) is not None:
@@ -109,12 +101,12 @@ def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
             return _run_agent(server, plan, target, rendezvous_store, master, signals)
         except Interrupted:
             return Outcome(signals.status)
-        except RendezvousClosedError:
+        except rendezvous.RendezvousClosedError:
             notice("the job has ended.")
             return Outcome(0)
-        except RendezvousTimeoutError:
+        except rendezvous.RendezvousTimeoutError:
             problem = f"Fewer than {plan.hosts} hosts came within {_JOIN_SECONDS} s."
-        except (RendezvousError, DistError):
+        except (rendezvous.RendezvousError, DistError):
             problem = (
                 f"The host at {plan.master}, which keeps the list of hosts, is gone, and the job "
                 "cannot go on without it. Start the hosts again to resume."
@@ -129,9 +121,9 @@ def _open_store(plan: Plan, master: Address) -> tuple[TCPStore, Address]:
         with socket.socket() as probe:
             serves = probe.connect_ex(master) != 0
     if serves:
-        served = store.serve(listen_for(plan))
+        served = serve(listen_for(plan))
         return served, Address(served.host, master.port)
-    _, address = store.wait_for_master(master, store.Retry(_JOIN_SECONDS, prints=True))
+    _, address = wait_for_master(master, Retry(_JOIN_SECONDS, prints=True))
     return TCPStore(address, master.port, timeout=timedelta(seconds=60)), master
 
 
@@ -141,18 +133,12 @@ def _run_agent(
     # Otherwise torch starts a second store, which a host that comes back cannot find.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     own_address = network.route_to(master.host)
-    parameters = RendezvousParameters(
+    parameters = rendezvous.RendezvousParameters(
         "c10d", str(master), "instep", plan.hosts, plan.most_hosts, own_address, **_TIMING
     )
     handler = create_handler(at, C10dRendezvousBackend(at, "instep"), parameters)
-    spec = WorkerSpec(
-        "worker",
-        plan.workers,
-        handler,
-        entrypoint="instep",
-        max_restarts=plan.max_restarts,
-        monitor_interval=0.01,
-    )
+    options: dict[str, Any] = {"max_restarts": plan.max_restarts, "monitor_interval": 0.01}
+    spec = api.WorkerSpec("worker", plan.workers, handler, entrypoint="instep", **options)
     agent = _Agent(spec, server, target, master, signals)
     agent.run()
     if agent.outcome.status == 0:

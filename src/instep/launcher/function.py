@@ -1,16 +1,20 @@
-"""`launch`: workers from a script or a notebook."""
+"""`launch`, and copying a function to the workers so that tracebacks still show its lines."""
 
 import atexit
+import linecache
+import marshal
 import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from io import BytesIO
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
 
 from instep.errors import UsageError, whole_number
-from instep.launcher.pickling import pickled
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
 from instep.topology import detect
@@ -51,3 +55,27 @@ def launch(fn: Callable[..., T], *args: Any, workers: int = 2) -> T:
     if outcome.status:
         raise KeyboardInterrupt if outcome.status == 130 else SystemExit(outcome.status)
     return None if outcome.result is None else cloudpickle.loads(outcome.result)  # type: ignore[return-value]
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle may drop file names, and a notebook cell's text is in no file."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        # cloudpickle refuses a module that has a class of its own, as torch.backends.cudnn has.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _load_code(data: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(data)
+    if lines:
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
+
+
+def pickled(value: Any) -> bytes:
+    _Pickler(stream := BytesIO()).dump(value)
+    return stream.getvalue()

@@ -98,7 +98,7 @@ def _store(server: Server, plan: Plan) -> Iterator[Address]:
         host, port = listener.getsockname()[:2]
         pid, status = server.fork(serve_store, [listener.fileno()])
     try:
-        yield Address(host if network.is_loopback(host) else network.LOOPBACK, port)
+        yield Address(network.local_address(host), port)
     finally:
         with status:
             kill_with_children(pid)

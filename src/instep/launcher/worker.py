@@ -118,6 +118,6 @@ def _exit(status: int) -> NoReturn:
 
 def serve_store(listener: int) -> None:
     """The job's store. It is a process of its own so that it outlives any worker."""
-    _kept_alive = import_module("instep.comm.store").serve(socket.socket(fileno=listener))
+    _kept_alive = import_module("instep.comm.master").serve(socket.socket(fileno=listener))
     while True:
         signal.pause()

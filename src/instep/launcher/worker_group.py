@@ -8,13 +8,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, TextIO
 
 from instep.comm import network
-from instep.errors import InstepError, UsageError
-from instep.launcher.causes import Member, first_cause
+from instep.errors import InstepError, JobFailed, UsageError, WorkerError
 from instep.launcher.server import Server, kill_with_children
 from instep.launcher.worker import Failure, Worker
 from instep.topology import Address
@@ -22,6 +21,16 @@ from instep.topology import Address
 STOPPED = (130, 143)
 # After one worker has failed, how long the others get to report and clean up.
 _GRACE_SECONDS = 3.0
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
+
+@dataclass
+class Member:
+    rank: int
+    pid: int
+    status: int | None = None
+    failures: list[Failure] = field(default_factory=list)
+    killed_by_us: bool = False
 
 
 class Placement(NamedTuple):
@@ -181,3 +190,28 @@ class WorkerGroup:
             return Outcome(130 if self._signalled == signal.SIGINT else 143)
         error = first_cause(self._members, socket.gethostname())
         return Outcome(2 if isinstance(error, UsageError) else 1, error)
+
+
+def first_cause(members: Sequence[Member], host: str) -> InstepError:
+    """Most of the workers' failures follow from one of them."""
+    reported = [(member, failure) for member in members for failure in member.failures]
+    verdict = next((failure.verdict for _, failure in reported if failure.verdict), None)
+    for member in members:
+        if (member.status or 0) < 0 and not member.killed_by_us and not member.failures:
+            number = -(member.status or 0)
+            name = _SIGNAL_NAMES.get(number, f"signal {number}")
+            hint = " (out of memory?)" if name == "SIGKILL" else ""
+            where = f", last seen at {verdict.died_at}" if verdict and verdict.died_at else ""
+            return WorkerError(f"worker {member.rank} on {host} was killed by {name}{hint}{where}.")
+    for member, failure in reported:
+        # Where the watchdog gave a verdict, only the exception that it names came first.
+        if not failure.verdict and (not verdict or failure.text == verdict.exception):
+            on_all = all(failure in each.failures for each in members)
+            if failure.kind is WorkerError or (failure.kind and on_all):
+                return failure.kind(failure.text)
+            text = f"worker {member.rank} on {host} failed:\n{failure.text}"
+            return (failure.kind or WorkerError)(text)
+    if verdict:
+        return JobFailed(verdict)
+    member = next(member for member in members if member.status and not member.killed_by_us)
+    return WorkerError(f"worker {member.rank} on {host} exited with status {member.status}.")

@@ -1,16 +1,14 @@
 """Moves the gradients that autograd makes into a flat buffer, a bucket at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 
-from instep import internals
 from instep.errors import UsageError
 from instep.means import Values
-from instep.parallel.flat import Bucket, Layout, new_flat_buffer
-from instep.parallel.header import Header
+from instep.parallel.flat import Bucket, Header, Layout
 from instep.parallel.reducer import Empty
 
 
@@ -19,7 +17,7 @@ class FlatAccumulator:
 
     def __init__(self, layout: Layout, buckets: Sequence[Bucket], header: Header) -> None:
         self._parameters, self._buckets, self._header = layout.parameters, buckets, header
-        self.flat = new_flat_buffer(layout)
+        self.flat = layout.new_buffer()
         self.buffer_deltas, self.buffer_flags = self.flat.buffer_deltas, self.flat.buffer_flags
         #: If set, it is called with each bucket's number once the bucket is complete.
         self.on_bucket: Callable[[int], None] | None = None
@@ -60,28 +58,22 @@ class FlatAccumulator:
                 self._collect(bucket, empty)
 
     def add_gradients(self, gradients: Sequence[torch.Tensor | None], empty: Empty) -> None:
-        self._add(enumerate(gradients), empty)
+        for index, gradient in enumerate(gradients):
+            self._add(index, gradient, empty)
 
     def add_values(self, values: Values) -> None:
         self._header.add_values(values, self.flat)
 
     def _collect(self, bucket: Bucket, empty: Empty) -> None:
-        found = [(index, self._parameters[index].grad) for index in bucket.parameters]
         for index in bucket.parameters:
+            self._add(index, self._parameters[index].grad, empty)
             self._parameters[index].grad = None
-        self._add(found, empty)
 
-    def _add(self, found: Iterable[tuple[int, torch.Tensor | None]], empty: Empty) -> None:
-        views, gradients = [], []
-        for index, gradient in found:
-            if gradient is None:
-                continue
+    def _add(self, index: int, gradient: torch.Tensor | None, empty: Empty) -> None:
+        if gradient is not None:
             self._header.used[index] = 1
-            if gradient.is_sparse:
-                gradient = gradient.to_dense()
+            gradient = gradient.to_dense() if gradient.is_sparse else gradient
             if isinstance(empty, torch.Tensor):
                 gradient = gradient.masked_fill(empty, 0)
-            views.append(self.flat.views[index])
-            gradients.append(gradient)
-        if views and empty is not True:
-            internals.add_each(views, gradients)
+            if empty is not True:
+                self.flat.views[index].add_(gradient)

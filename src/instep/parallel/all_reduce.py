@@ -9,9 +9,8 @@ import torch
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.plan import LocalBatch
 from instep.means import Sums
-from instep.parallel.buffers import BufferSizes
 from instep.parallel.flat import Layout
-from instep.parallel.reducer import Reducer
+from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.reducers import BucketReducer, CompressedReducer, TreeReducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums
@@ -42,10 +41,7 @@ class AllReduceStrategy:
     def end_pass(self, sums: Sums, applied: bool) -> None:
         self._on_sums(sums)
 
-    def end_step(self, epoch: int, steps: int) -> None:
-        pass
-
-    def end_epoch(self, epoch: int, steps: int) -> None:
+    def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
         pass
 
     def requests_due(self, mine: int, received: int) -> int:

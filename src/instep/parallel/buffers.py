@@ -14,7 +14,7 @@ from torch import nn
 
 from instep import internals
 from instep.comm.group import Group
-from instep.parallel.reducer import Accumulator, Totals
+from instep.parallel.reducer import Accumulator, BufferSizes, Totals
 
 
 class Slot(NamedTuple):
@@ -66,13 +66,6 @@ class SavedBuffers:
             slot.put(value)
 
 
-class BufferSizes(NamedTuple):
-    """What travels with the gradient: the statistics' changes, and a flag for each other buffer."""
-
-    deltas: int
-    flags: int
-
-
 class BufferMerger:
     def __init__(self, model: nn.Module, replica: Group) -> None:
         self._buffers, self._replica = Buffers.of(model), replica
@@ -122,8 +115,5 @@ class BufferMerger:
         return torch.cat([torch.cat(group).double() for group in groups if group])
 
     def _write(self, values: torch.Tensor) -> None:
-        # Statistics and counters apart, since one kernel writes one type.
-        split, parts = len(self._buffers.statistics), values.split(self._lengths)
-        for group in (slice(split), slice(split, None)):
-            if self._live[group]:
-                internals.copy_each(self._live[group], parts[group])
+        for buffer, part in zip(self._live, values.split(self._lengths), strict=True):
+            buffer.copy_(part)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,19 +11,21 @@ from instep.checkpoint.parts import Restored, Snapshot
 from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch
-from instep.parallel.buffers import Buffers, BufferSizes, SavedBuffers
+from instep.parallel.buffers import Buffers, SavedBuffers
 from instep.parallel.flat import Layout, flat_dtype
-from instep.parallel.reducer import Reducer
+from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.reducers import BucketReducer
 from instep.parallel.replica import ReplicaState
-from instep.parallel.settings import DiLoCo
 from instep.parallel.strategy import OnSums
 from instep.world import World
+
+if TYPE_CHECKING:
+    from instep.parallel.settings import DiLoCo
 
 
 class LocalSgdStrategy:
     def __init__(
-        self, world: World, state: ReplicaState, on_sums: OnSums, settings: DiLoCo
+        self, world: World, state: ReplicaState, on_sums: OnSums, settings: "DiLoCo"
     ) -> None:
         self._world, self._state, self._on_sums, self._settings = world, state, on_sums, settings
         transport, ranks = world.group.transport, range(world.size)
@@ -73,12 +75,9 @@ class LocalSgdStrategy:
         else:
             self._on_sums(sums)
 
-    def end_step(self, epoch: int, steps: int) -> None:
-        if self._settings.every != "epoch" and steps % self._settings.every == 0:
-            self._end_round(f"averaging (epoch {epoch}, step {steps})")
-
-    def end_epoch(self, epoch: int, steps: int) -> None:
-        if self._settings.every == "epoch":
+    def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
+        every = self._settings.every
+        if ends_epoch if every == "epoch" else not ends_epoch and steps % every == 0:
             self._end_round(f"averaging (epoch {epoch}, step {steps})")
 
     def requests_due(self, mine: int, received: int) -> int:

@@ -26,6 +26,13 @@ class PassId(NamedTuple):
         return f"step (epoch {self.epoch}, batch {self.batch}{again})"
 
 
+class BufferSizes(NamedTuple):
+    """The room for the statistics' changes, and for a flag for each other buffer."""
+
+    deltas: int
+    flags: int
+
+
 class Totals(NamedTuple):
     """What a reduction gives besides the gradient. It is equal on all workers of a replica."""
 

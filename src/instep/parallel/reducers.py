@@ -12,8 +12,7 @@ from instep.comm.group import Group
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.parallel import tree
 from instep.parallel.accumulator import FlatAccumulator
-from instep.parallel.flat import Layout
-from instep.parallel.header import Header
+from instep.parallel.flat import Header, Layout
 from instep.parallel.reducer import PassId, Totals
 
 Assignments = Iterator[tuple[MicroBatch, FlatAccumulator]]

@@ -36,10 +36,8 @@ class ReplicaState:
 
     def state_dict(self, copy: bool = False) -> dict[str, Any]:
         states = [optimizer.state_dict() for optimizer in self._optimizers]
-        return self._weights(copy) | {
-            "optimizers": states,
-            "precision": self._precision.state_dict(),
-        }
+        precision = self._precision.state_dict()
+        return self._weights(copy) | {"optimizers": states, "precision": precision}
 
     def save_shared(self, snapshot: Snapshot, copy: bool = False) -> None:
         if not snapshot.keeps_shared:

@@ -3,16 +3,48 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import reduce
 from operator import or_
 
-from instep.checkpoint.schedule import SaveSchedule
+from instep.errors import UsageError, whole_number
 from instep.parallel.strategy import Strategy
 from instep.world import World
 
 SAVE, INTERRUPT, TERMINATE = 1, 2, 4
+
+
+_DEFAULT_SECONDS = 60
+# The default interval is this many times as long as a save took, which keeps saving under 2%.
+_INTERVAL_PER_SAVE = 60
+
+
+class SaveSchedule:
+    def __init__(
+        self, every: int | timedelta | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._steps, self._seconds, self._adapts = None, float(_DEFAULT_SECONDS), every is None
+        if isinstance(every, timedelta):
+            self._seconds = every.total_seconds()
+            if self._seconds <= 0:
+                raise UsageError(f"checkpoint_every must be a positive time, not {every}.")
+        elif every is not None:
+            self._steps = whole_number("checkpoint_every (unless it is a timedelta)", every)
+        self._clock = clock
+        self.saved(0, 0)
+
+    def is_due_by_time(self) -> bool:
+        return self._steps is None and self._clock() - self._saved_at >= self._seconds
+
+    def is_due_at(self, steps: int) -> bool:
+        return self._steps is not None and steps % self._steps == 0 and steps != self._saved_steps
+
+    def saved(self, steps: int, seconds_taken: float) -> None:
+        self._saved_at, self._saved_steps = self._clock(), steps
+        if self._adapts:
+            self._seconds = max(_DEFAULT_SECONDS, _INTERVAL_PER_SAVE * seconds_taken)
 
 
 def exit_status(requests: int) -> int | None:
@@ -21,7 +53,7 @@ def exit_status(requests: int) -> int | None:
 
 class Requests:
     def __init__(self, world: World, strategy: Strategy, schedule: SaveSchedule) -> None:
-        self._world, self._strategy, self._schedule = world, strategy, schedule
+        self._world, self._strategy, self.schedule = world, strategy, schedule
         #: This worker's signals, what came with the gradient, and what all workers have agreed on.
         self._signals = self._received = self._agreed = 0
         self._user_asked = False
@@ -47,12 +79,9 @@ class Requests:
             signal.signal(number, signal.SIG_DFL)
         self._signals |= INTERRUPT if number == signal.SIGINT else TERMINATE
 
-    def start_schedule(self, steps: int) -> None:
-        self._schedule.saved(steps, 0)
-
     def mine(self) -> int:
         """This worker's requests. Only worker 0's clock asks for a timed save."""
-        timed = self._world.is_main and self._schedule.is_due_by_time()
+        timed = self._world.is_main and self.schedule.is_due_by_time()
         return self._signals | (SAVE if timed else 0)
 
     def receive(self, requests: int) -> None:
@@ -62,7 +91,7 @@ class Requests:
         """What to do at this step boundary. Equal on all workers."""
         self._agreed |= self._strategy.requests_due(self.mine(), self._received)
         self._received = 0
-        return self._agreed | (SAVE if self._schedule.is_due_at(steps) else 0)
+        return self._agreed | (SAVE if self.schedule.is_due_at(steps) else 0)
 
     def due_at_end(self) -> int:
         """With the signals that came after the last step. Every worker must call it."""
@@ -94,4 +123,4 @@ class Requests:
         self._agreed &= ~SAVE
         self._user_asked = False  # A save that fails is not tried again on the way out.
         yield
-        self._schedule.saved(steps, time.monotonic() - began)
+        self.schedule.saved(steps, time.monotonic() - began)

@@ -10,8 +10,7 @@ from instep.checkpoint.parts import Part
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch
 from instep.means import Sums
-from instep.parallel.buffers import BufferSizes
-from instep.parallel.reducer import Reducer
+from instep.parallel.reducer import BufferSizes, Reducer
 
 #: Is called with the whole job's sums of each pass, in order, as soon as they are known.
 OnSums = Callable[[Sums], None]
@@ -34,10 +33,8 @@ class Strategy(Part, Protocol):
     def end_pass(self, sums: Sums, applied: bool) -> None:
         """Take the replica's sums of a backward pass."""
 
-    def end_step(self, epoch: int, steps: int) -> None:
-        """This may be called twice for a step."""
-
-    def end_epoch(self, epoch: int, steps: int) -> None: ...
+    def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
+        """Follows each step and each epoch, and may come twice for one."""
 
     def requests_due(self, mine: int, received: int) -> int:
         """The stop and save requests that all workers act on at this step boundary.

@@ -99,9 +99,8 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{name}: {_shown(item)}" for name, item in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_shown, value[:12])) + f" and {len(value) - 12} more" * (
-            len(value) > 12
-        )
+        more = f" and {len(value) - 12} more" if len(value) > 12 else ""
+        return ", ".join(map(_shown, value[:12])) + more
     return str(value)
 
 

@@ -17,8 +17,7 @@ from instep.data import nested
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.means import Values
 from instep.parallel.reducer import Accumulator
-from instep.step.eager import EagerLoss
-from instep.step.loss import LossFunction, Trained
+from instep.step.losses import EagerLoss, LossFunction, Trained
 from instep.step.precision import Precision
 from instep.step.tape import Program, Tape
 from instep.world import World
@@ -65,7 +64,7 @@ class CapturedLoss(EagerLoss):
     def _run(self, micro_batch: MicroBatch) -> Result:
         differentiate = partial(self._differentiate, micro_batch)
         kind = self._loss_fn, self._weight, micro_batch.samples
-        inputs, structure = _flatten(micro_batch.data)
+        inputs, structure = nested.flatten(micro_batch.data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
             return self._run_eagerly("a batch holds more than tensors", differentiate)
         layouts = [(each.shape, each.stride(), each.dtype) for each in inputs]
@@ -112,9 +111,3 @@ class CapturedLoss(EagerLoss):
         if not self._has_noted:
             self._has_noted = True
             self._world.note(f"some passes are not captured and run as usual, because {reason}.")
-
-
-def _flatten(batch: Any) -> tuple[Sequence[Any], Hashable]:
-    if type(batch) is tuple and all(type(each) is torch.Tensor for each in batch):
-        return batch, None
-    return nested.flatten(batch)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from instep import internals
 from instep.errors import UsageError
 from instep.parallel.replica import parameters_of
-from instep.step.loss import Trained
+from instep.step.losses import Trained
 
 #: The positions of some of the trainer's optimizers.
 Choice = tuple[int, ...]
@@ -22,6 +22,7 @@ class Optimizers:
         self._model_parameters = list(model.parameters())
         self.all: Choice = tuple(range(len(optimizers)))
         self._last_choice = self.all
+        self._trained: dict[Choice, list[torch.Tensor]] = {}
         #: For each optimizer with a new gradient, whether that is finite.
         self._ready: dict[int, bool] = {}
 
@@ -41,30 +42,28 @@ class Optimizers:
         theirs = parameters_of([self._optimizers[index] for index in choice])
         return self._model_parameters + theirs if choice == self.all else theirs
 
-    def trained_ids(self, choice: Choice) -> list[int]:
-        """A quick way to tell whether `trained` has changed."""
-        return [id(parameter) for parameter in self._candidates(choice) if parameter.requires_grad]
+    def parameters(self, choice: Choice) -> list[torch.Tensor]:
+        """Those that get a gradient. One may come twice."""
+        return [parameter for parameter in self._candidates(choice) if parameter.requires_grad]
 
-    def trained(self, choice: Choice) -> Trained:
-        candidates = dict.fromkeys(self._candidates(choice))
-        parameters = [parameter for parameter in candidates if parameter.requires_grad]
-        if not parameters:
+    def prepare(self, choice: Choice) -> Trained:
+        """Call it whenever `parameters` has changed."""
+        self._trained[choice] = list(dict.fromkeys(self.parameters(choice)))
+        if not self._trained[choice]:
             raise UsageError("No parameter requires a gradient, so there is nothing to train.")
-        for parameter in candidates:
+        for parameter in self._candidates(choice):
             parameter.grad = None  # One that was just frozen would keep its last gradient.
-        return Trained(self._model, parameters, only_these=choice != self.all)
+        return Trained(self._model, self._trained[choice], only_these=choice != self.all)
 
-    def gradient_ready(
-        self, choice: Choice, parameters: Sequence[torch.Tensor], finite: bool
-    ) -> None:
-        self._last_choice, self._last_parameters = choice, parameters
+    def gradient_ready(self, choice: Choice, finite: bool) -> None:
+        self._last_choice = choice
         for index in choice:
             self._ready[index] = finite
 
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         if not self._ready:
             raise UsageError("Call clip_grad_norm between trainer.backward and trainer.update.")
-        return nn.utils.clip_grad_norm_(self._last_parameters, max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(self._trained[self._last_choice], max_norm, norm_type)
 
     def step(self, optimizer: Any) -> Choice:
         """Step the given optimizers, or those of the last pass, where the gradient is finite."""

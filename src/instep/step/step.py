@@ -1,7 +1,8 @@
 """One training step: the passes, the reduction and the update. `Step.run` has all of it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from instep.parallel.flat import flat_dtype
 from instep.parallel.reducer import PassId, Reducer, Totals
 from instep.parallel.requests import Requests
 from instep.parallel.strategy import Strategy
-from instep.step.loss import Loss, LossFunction, Trained
+from instep.step.losses import Loss, LossFunction, Trained
 from instep.step.optimizers import Choice, Optimizers
 from instep.step.precision import Precision
 from instep.tracking.meter import Meter
@@ -27,32 +28,28 @@ class _Setup(NamedTuple):
     """What serves one list of trained parameters. A GAN has two of these."""
 
     ids: list[int]
-    parameters: Sequence[torch.Tensor]
     dtype: torch.dtype
     loss: Loss
     reducer: Reducer
     buffers: BufferMerger
 
 
+@dataclass
 class Step:
     """Trains on one global batch at a time, and counts the steps."""
 
-    def __init__(
-        self,
-        world: World,
-        optimizers: Optimizers,
-        make_loss: Callable[[Trained], Loss],
-        precision: Precision,
-        strategy: Strategy,
-        requests: Requests,
-        log: MetricsLog,
-        meter: Meter,
-        skips_nonfinite: bool,
-    ) -> None:
-        self._world, self._optimizers, self._make_loss = world, optimizers, make_loss
-        self._precision, self._strategy, self._requests = precision, strategy, requests
-        self._log, self._meter, self._skips_nonfinite = log, meter, skips_nonfinite
-        self._rng = rng.ForkedRng(world.device)
+    _world: World
+    _optimizers: Optimizers
+    _make_loss: Callable[[Trained], Loss]
+    _precision: Precision
+    _strategy: Strategy
+    _requests: Requests
+    _log: MetricsLog
+    _meter: Meter
+    _skips_nonfinite: bool
+
+    def __post_init__(self) -> None:
+        self._rng = rng.ForkedRng(self._world.device)
         self._setups: dict[Choice, _Setup] = {}
         #: Reducers' states from a checkpoint, until the reducer is made.
         self._restored: dict[Choice, dict[str, Any]] = {}
@@ -72,7 +69,7 @@ class Step:
         """Leave the gradient of the batch's mean loss in `.grad`, and return that loss."""
         batch, strategy, replica = self._batch, self._strategy, self._strategy.replica
         choice = self._optimizers.choose(optimizer)
-        _, parameters, dtype, loss, reducer, buffers = self._setup_for(choice)
+        _, dtype, loss, reducer, buffers = self._setup_for(choice)
         pass_id = PassId(self._epoch, batch.number, self._passes)
         step = self.count + (not self._updated)
         # The loss's true count is known only after the reduction. It is mostly the samples, so
@@ -105,7 +102,7 @@ class Step:
             reducer.set_gradients(divisor / (count * scale))
         self._check_finite(totals, pass_id, step)
         self._requests.receive(totals.requests)
-        self._optimizers.gradient_ready(choice, parameters, finite)
+        self._optimizers.gradient_ready(choice, finite)
 
         # 3. The log.
         self._log.begin_pass(step, pass_id.epoch, pass_id.repeat)
@@ -130,7 +127,7 @@ class Step:
             self._meter.add_samples(self._batch.global_samples)
         self._updated.update(choice)
         if len(self._updated) == len(self._optimizers.all):
-            self._strategy.end_step(self._epoch, self.count)
+            self._strategy.end_round_if_due(self._epoch, self.count)
 
     def _check_finite(self, totals: Totals, pass_id: PassId, step: int) -> None:
         what = "loss"
@@ -148,18 +145,15 @@ class Step:
 
     def _setup_for(self, choice: Choice) -> _Setup:
         """Made anew whenever the user has frozen, unfrozen or added parameters."""
-        ids = self._optimizers.trained_ids(choice)
-        if choice not in self._setups or self._setups[choice].ids != ids:
-            trained = self._optimizers.trained(choice)
-            parameters = trained.parameters
+        parameters, setup = self._optimizers.parameters(choice), self._setups.get(choice)
+        if setup is None or setup.ids != list(map(id, parameters)):
+            trained = self._optimizers.prepare(choice)
             buffers = BufferMerger(trained.model, self._strategy.replica)
-            reducer = self._strategy.make_reducer(parameters, buffers.sizes)
+            reducer = self._strategy.make_reducer(trained.parameters, buffers.sizes)
             if state := self._reducer_states().get(choice):
                 reducer.load_state_dict(state)
-            self._restored.pop(choice, None)
-            loss = self._make_loss(trained)
-            setup = _Setup(ids, parameters, flat_dtype(parameters), loss, reducer, buffers)
-            self._setups[choice] = setup
+            ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
+            self._setups[choice] = _Setup(ids, dtype, self._make_loss(trained), reducer, buffers)
         return self._setups[choice]
 
     def _reducer_states(self) -> dict[Choice, dict[str, Any]]:

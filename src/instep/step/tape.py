@@ -15,6 +15,10 @@ from instep.internals import TorchDispatchMode
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ATEN = torch.ops.aten
+# The commonest operators by their own bindings, which take half as long to call.
+_DIRECT: dict[Any, Any] = {_ATEN.t.default: torch.t, _ATEN.view.default: torch.Tensor.view}
+_DIRECT |= {_ATEN.mm.default: torch.mm, _ATEN.addmm.default: torch.addmm}
+_DIRECT |= {_ATEN.relu.default: torch.relu, _ATEN.sum.dim_IntList: torch.sum}
 _PLAIN = (bool, int, str, type(None))
 
 
@@ -65,7 +69,8 @@ class Tape(TorchDispatchMode):
         else:
             arguments = [*map(self._written, args)]
             arguments += [f"{name}={self._written(value)}" for name, value in kwargs.items()]
-            self._add(f"{self._constant(operator)}({', '.join(arguments)})", result)
+            function = self._constant(_DIRECT.get(operator, operator.op))
+            self._add(f"{function}({', '.join(arguments)})", result)
         return result
 
     def _obstacle(self, operator: Any, args: Any, kwargs: Any, result: Any) -> str | None:

@@ -6,6 +6,7 @@ where they have one, only worker 0 touches it.
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -106,3 +107,10 @@ class RunFolder:
         """Local."""
         if self.is_writer:
             files.replace(self.path / name, data)
+
+    def add_event(self, event: str, **details: Any) -> None:
+        """Append to `timeline.jsonl`, which has what differs between attempts. Local."""
+        if self.is_writer:
+            path = self.path / "timeline.jsonl"
+            with files.writing(path), path.open("ab") as timeline:
+                timeline.write(files.json_bytes({"event": event, "time": time.time(), **details}))

@@ -1,17 +1,18 @@
-"""What is shown and written while the loop runs."""
+"""What is shown and written while the loop runs: the progress bar, the log and the speed."""
 
+import sys
 import time
 from contextlib import suppress
+
+from tqdm import tqdm
 
 from instep.errors import CheckpointError
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog
-from instep.tracking.progress import Progress
-from instep.tracking.timeline import add_event
 from instep.world import World
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _SECONDS_BETWEEN_LINES = 0.25, 10
 # Speed is noted each second at first, and then at gaps that grow with the run's age.
 _SPEED_GAP = 1 / 200
 # A run says once that it mostly waits, when it has trained for this long.
@@ -32,7 +33,7 @@ class Monitor:
 
     def start(self, steps: int, epochs: int, total_steps: int | None) -> None:
         world = self._world
-        add_event(self._folder, "start", step=steps, workers=world.size, hosts=len(world.hosts))
+        self._folder.add_event("start", step=steps, workers=world.size, hosts=len(world.hosts))
         if self._shows_progress:
             self._progress = Progress(total_steps, epochs, steps)
         self.meter.start()
@@ -50,7 +51,7 @@ class Monitor:
             self._progress.show(epoch, steps, *recent)
         if now >= self._next_speed or last:
             self._next_speed = now + max(1, (now - self._began) * _SPEED_GAP)
-            add_event(self._folder, "speed", step=steps, samples_per_second=recent[1])
+            self._folder.add_event("speed", step=steps, samples_per_second=recent[1])
         if self._may_advise and (share := self.meter.waiting_share(_SECONDS_BEFORE_ADVICE)) > 0.5:
             self._may_advise = False
             self._world.note(
@@ -62,7 +63,7 @@ class Monitor:
     def saved(self, steps: int) -> None:
         if self._folder.is_given:
             workers = self._world.group.gather("checkpoint", self.meter.report())
-            add_event(self._folder, "checkpoint", step=steps, workers=workers)
+            self._folder.add_event("checkpoint", step=steps, workers=workers)
 
     def stop(self, epoch: int, steps: int) -> None:
         # This also runs after a failed write, whose error a second failure must not replace.
@@ -72,3 +73,46 @@ class Monitor:
         if self._progress:
             self._progress.close()
         self._progress = None
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # No thread: the trainer redraws.
+
+
+class Progress:
+    """One bar for the whole job, or plain lines where there is no terminal."""
+
+    def __init__(self, total_steps: int | None, epochs: int, steps: int) -> None:
+        self._total, self._epochs = total_steps, epochs
+        self._began = self._printed = time.monotonic()
+        self._first_step, self._line, self._bar = steps, "", None
+        if sys.stderr.isatty():
+            self._bar = _Bar(total=total_steps, bar_format=" ", dynamic_ncols=True)
+
+    def show(self, epoch: int, steps: int, loss: float, samples_per_second: float) -> None:
+        now = time.monotonic()
+        title = f"epoch {min(epoch + 1, self._epochs)}/{self._epochs}"
+        parts = [f"step {steps}" + (f"/{self._total}" if self._total else ""), f"loss {loss:.4g}"]
+        parts.append(f"{samples_per_second:,.{int(samples_per_second < 100)}f} samples/s")
+        if self._total and self._first_step < steps < self._total:
+            left = (now - self._began) / (steps - self._first_step) * (self._total - steps)
+            parts.append(f"{tqdm.format_interval(left)} left")
+        if self._bar is not None:
+            self._bar.n = min(steps, self._total or steps)
+            self._bar.bar_format = title + (" |{bar}| " if self._total else "  ") + "  ".join(parts)
+            self._bar.refresh()
+            return
+        self._line = "  ".join([title, *parts])
+        if now - self._printed >= _SECONDS_BETWEEN_LINES:
+            self._printed = now
+            self._print()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._print()
+
+    def _print(self) -> None:
+        if self._line:
+            print(self._line, file=sys.stderr, flush=True)
+        self._line = ""

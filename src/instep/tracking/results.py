@@ -13,7 +13,6 @@ from instep.storage import files
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog
-from instep.tracking.timeline import add_event
 from instep.world import World
 
 
@@ -75,11 +74,10 @@ class Results:
             before = self._summary_at(steps)
             if before and before.get("fingerprint") == summary["fingerprint"]:
                 return before
-            self._folder.write(
-                "model.pt", files.tensor_bytes(weights.plain_state_dict(self._model))
-            )
+            plain = weights.plain_state_dict(self._model)
+            self._folder.write("model.pt", files.tensor_bytes(plain))
             self._folder.write("summary.json", files.json_bytes(summary, indent=2))
-            add_event(self._folder, "end", step=steps, workers=workers)
+            self._folder.add_event("end", step=steps, workers=workers)
             return summary
 
         self.summary = self._folder.on_writers("finish", write)[0] or summary

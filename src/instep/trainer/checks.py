@@ -13,9 +13,8 @@ from instep.data import plan
 from instep.data.loader import Loader
 from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
-from instep.parallel import choice
 from instep.parallel.replica import parameters_of
-from instep.parallel.settings import AllReduce, DiLoCo
+from instep.parallel.settings import AllReduce, DiLoCo, check_sync, sync_notes
 from instep.weights import plain_name
 from instep.world import World
 
@@ -81,7 +80,7 @@ def check_options(
         )
     if on_nonfinite not in ("raise", "skip"):
         raise UsageError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
-    choice.check_sync(sync, world, loader, precision)
+    check_sync(sync, world, loader, precision)
     with suppress(TypeError):
         if len(loader) == 0:
             raise DataError(
@@ -96,7 +95,7 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
     kinds = sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
-    found = choice.notes(sync, loader, kinds) if world.size > 1 else []
+    found = sync_notes(sync, loader, kinds) if world.size > 1 else []
     if loader.global_batch and not loader.sharded:
         count = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
         if count < world.size:
@@ -154,13 +153,11 @@ def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {}
-    for name, value in values.items():
-        if name in ("step", "epoch"):
-            continue  # The row has both already.
-        plain[name] = value.tolist() if hasattr(value, "tolist") else value
+    plain = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
+    plain = {name: v for name, v in plain.items() if name not in ("step", "epoch")}  # In the row.
+    for name, value in plain.items():
         try:
-            json.dumps(plain[name])
+            json.dumps(value)
         except TypeError:
             raise UsageError(
                 f"log's {name} is a {type(value).__name__}. Log numbers, tensors, text or lists."

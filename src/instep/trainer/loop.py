@@ -72,7 +72,7 @@ class Loop:
         self._is_saved = self.repeats_start = self.store.load([*self.parts, self])
         if not self._is_saved:
             self.strategy.start()
-        self.requests.start_schedule(self.step.count)
+        self.requests.schedule.saved(self.step.count, seconds_taken=0)
         return self._is_saved
 
     def epochs(self, n: int, limit: int | None) -> Iterator[Epoch]:
@@ -92,7 +92,7 @@ class Loop:
                     break
                 self._note_skipping()
                 self.batch = None
-                self.strategy.end_epoch(self._epoch, self.step.count)
+                self.strategy.end_round_if_due(self._epoch, self.step.count, ends_epoch=True)
                 self._next_epoch()
                 if self._epoch < n:
                     self._between_steps()
@@ -139,7 +139,7 @@ class Loop:
                 if self._finished:
                     return
                 # The step has called this already, unless one of the optimizers was left out.
-                self.strategy.end_step(self._epoch, self.step.count)
+                self.strategy.end_round_if_due(self._epoch, self.step.count)
                 if ends := self._must_end():
                     # Saved before the epoch's closing code runs, since the epoch may go on later.
                     self.requests.ask_to_save(by_user=False)
@@ -147,7 +147,7 @@ class Loop:
                 if ends:
                     return
                 began = time.perf_counter()
-        self.strategy.end_epoch(self._epoch, self.step.count)
+        self.strategy.end_round_if_due(self._epoch, self.step.count, ends_epoch=True)
         self._exhausted = True
 
     def _between_steps(self) -> None:

@@ -14,18 +14,15 @@ from torch.optim import Optimizer
 from instep import evaluation, weights
 from instep.checkpoint.parts import Part
 from instep.checkpoint.run_state import RngState, Settings, UserState
-from instep.checkpoint.schedule import SaveSchedule
 from instep.checkpoint.stores import make_store
 from instep.data.loader import Loader, require_loader
 from instep.data.source import make_source
 from instep.errors import InstepError, UsageError, whole_number
-from instep.parallel.choice import make_strategy
 from instep.parallel.replica import ReplicaState
-from instep.parallel.requests import Requests
-from instep.parallel.settings import AllReduce, DiLoCo
+from instep.parallel.requests import Requests, SaveSchedule
+from instep.parallel.settings import AllReduce, DiLoCo, make_strategy
 from instep.step.capture import CapturedLoss
-from instep.step.eager import CompiledLoss, EagerLoss
-from instep.step.loss import Loss, LossFunction, Trained
+from instep.step.losses import CompiledLoss, EagerLoss, Loss, LossFunction, Trained
 from instep.step.optimizers import Optimizers
 from instep.step.precision import Precision
 from instep.step.step import Step
@@ -40,7 +37,8 @@ from instep.trainer import checks
 from instep.trainer.loop import Batch, Epoch, Loop
 from instep.world import World
 
-OneOrMore = Optimizer | Sequence[Optimizer]
+#: Some of the trainer's optimizers, or None for the default.
+Chosen = Optimizer | Sequence[Optimizer] | None
 
 
 class Trainer:
@@ -75,7 +73,7 @@ class Trainer:
         self,
         world: World,
         model: nn.Module,
-        optimizer: OneOrMore,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: LossFunction,
         loader: Loader,
         *,
@@ -101,11 +99,8 @@ class Trainer:
         optimizers = checks.check_optimizers(world, model, optimizer)
         settings = checks.settings(world, loader, optimizers, sync, precision, state or {})
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
-        free_to_change = {
-            "capture": capture,
-            "whether there is a run_dir": run_dir is not None,
-            "checkpoint_every": checkpoint_every,
-        }
+        free_to_change = {"capture": capture, "checkpoint_every": checkpoint_every}
+        free_to_change["whether there is a run_dir"] = run_dir is not None
         world.group.require_same("Trainer", facts | free_to_change)
 
         self.world, self.model, self.loader = world, model, loader
@@ -164,11 +159,7 @@ class Trainer:
         return self._loop.epochs(n, limit)
 
     def step(
-        self,
-        batch: Batch,
-        *,
-        loss_fn: LossFunction | None = None,
-        optimizer: OneOrMore | None = None,
+        self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
     ) -> torch.Tensor:
         """`backward`, then `update`. Returns the global batch's mean loss."""
         if type(self) is not Trainer:  # A subclass may have overridden either half.
@@ -179,11 +170,7 @@ class Trainer:
         return self._step.run(loss_fn or self._loss_fn, optimizer, updates=True)
 
     def backward(
-        self,
-        batch: Batch,
-        *,
-        loss_fn: LossFunction | None = None,
-        optimizer: OneOrMore | None = None,
+        self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
     ) -> torch.Tensor:
         """Replace `.grad` by the unscaled gradient of the global batch's mean loss, and return it.
 
@@ -196,9 +183,7 @@ class Trainer:
         """Clip the last backward pass's gradient, and return its norm from before."""
         return self._optimizers.clip(max_norm, norm_type)
 
-    def update(
-        self, *, loss_fn: LossFunction | None = None, optimizer: OneOrMore | None = None
-    ) -> None:
+    def update(self, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None) -> None:
         """Apply the gradient: with `optimizer`, or else with those of the last backward pass."""
         if self._loop.batch is None:
             raise UsageError(
@@ -266,10 +251,6 @@ class Trainer:
 
     @contextmanager
     def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[nn.Module]:
-        with (
-            self._meter.paused("evaluating"),
-            self._requests.cancelled_on_error(),
-            self._strategy.averaged(call),
-            self._precision.autocast(),
-        ):
+        paused, averaged = self._meter.paused("evaluating"), self._strategy.averaged(call)
+        with paused, self._requests.cancelled_on_error(), averaged, self._precision.autocast():
             yield self.model if model is None else model

@@ -24,12 +24,7 @@ class Run:
     """
 
     def __init__(
-        self,
-        options: Options,
-        *,
-        global_batch: int,
-        most_at_once: int | None = None,
-        **defaults: Any,
+        self, options: Options, global_batch: int, most_at_once: int | None = None, **defaults: Any
     ) -> None:
         self.options = options = options.with_defaults(**defaults)
         self._sync = _strategy(options)

@@ -20,29 +20,19 @@ import instep
 #: Pixels as uint8 in NCHW, and labels.
 Split = tuple[torch.Tensor, torch.Tensor]
 
-CIFAR10_CLASSES = (
-    "airplane",
-    "automobile",
-    "bird",
-    "cat",
-    "deer",
-    "dog",
-    "frog",
-    "horse",
-    "ship",
-    "truck",
-)
+_CIFAR_NAMES = "airplane automobile bird cat deer dog frog horse ship truck"
+CIFAR10_CLASSES = tuple(_CIFAR_NAMES.split())
 _CIFAR_FILES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 _CIFAR_PLACES = ("", "cifar-10-batches-py", "cifar-10-batches-bin")
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _MNIST_FILES = [f"{s}-{k}-ubyte" for s in ("train", "t10k") for k in ("images-idx3", "labels-idx1")]
 _MNIST_PLACES = ("", "raw", "MNIST/raw", "MNIST", "FashionMNIST/raw", "FashionMNIST")
-_DEFAULT_ROOT = Path("data")
-_DOWNLOAD_PATIENCE = 5
+_USUAL_PLACES = {"MNIST": "MNIST/raw", "CIFAR10": "cifar-10-batches-py"}
+_DOWNLOAD_TIMEOUT = 5
 
 
 def read_mnist(world: instep.World, root: Path | None) -> tuple[Split, Split]:
-    paths = _obtain(world, root, "MNIST", _MNIST_FILES, _MNIST_PLACES, "MNIST/raw")
+    paths = _obtain(world, root, "MNIST", _MNIST_FILES, _MNIST_PLACES)
     train, test = (
         _split(_read_idx(images, (28, 28))[:, None], _read_idx(labels, ()), images, labels)
         for images, labels in (paths[:2], paths[2:])
@@ -51,26 +41,23 @@ def read_mnist(world: instep.World, root: Path | None) -> tuple[Split, Split]:
 
 
 def read_cifar10(world: instep.World, root: Path | None) -> tuple[Split, Split]:
-    paths = _obtain(world, root, "CIFAR10", _CIFAR_FILES, _CIFAR_PLACES, _CIFAR_PLACES[1])
+    paths = _obtain(world, root, "CIFAR10", _CIFAR_FILES, _CIFAR_PLACES)
     *train, test = map(_read_cifar_batch, paths)
     pixels, labels = zip(*train, strict=True)
     return (torch.cat(pixels), torch.cat(labels)), test
 
 
 def _obtain(
-    world: instep.World,
-    root: Path | None,
-    name: str,
-    files: Sequence[str],
-    places: Sequence[str],
-    usual_place: str,
+    world: instep.World, root: Path | None, name: str, files: Sequence[str], places: Sequence[str]
 ) -> list[Path]:
-    root = (root or _DEFAULT_ROOT).expanduser()
+    root = (root or Path("data")).expanduser()
     if root.is_file():
         raise instep.DataError(f"--data takes a folder, and {root} is a file. Unpack it first.")
     with world.main_first():
         if not _find(root, files, places):
-            advice = f"Put {', '.join(files)} into {root / usual_place}, or pass --data DIR."
+            advice = (
+                f"Put {', '.join(files)} into {root / _USUAL_PLACES[name]}, or pass --data DIR."
+            )
             _download(name, root, advice, lambda: _find(root, files, places))
     return _find(root, files, places)
 
@@ -102,7 +89,7 @@ def _download(name: str, root: Path, advice: str, find: Callable[[], list[Path]]
     from torchvision import datasets  # Slow to import.
 
     before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_PATIENCE)
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(root / ".instep-lock"):

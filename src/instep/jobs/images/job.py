@@ -9,14 +9,14 @@ from torch import nn
 import instep
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
-from instep.jobs.images import loaders, metrics
+from instep.jobs.images import loaders, training
 from instep.jobs.images.classifier import Classifier, for_model
 from instep.jobs.images.listing import shared_listing
 
 WARM_UP = 0.1
 
 
-def loss_fn(model: nn.Module, batch: metrics.Batch) -> torch.Tensor:
+def loss_fn(model: nn.Module, batch: training.Batch) -> torch.Tensor:
     images, labels = batch
     return F.cross_entropy(model(images), labels, label_smoothing=0.1)
 
@@ -61,14 +61,9 @@ def train(options: Options) -> None:
     loader, validation = loaders.from_listing(run, listing, classifier)
     optimizer, steps = make_optimizer(model, run.options), (run.options.epochs or 0) * len(loader)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
+    state, images = {"scheduler": scheduler}, listing.digest()
     trainer = run.trainer(
-        model,
-        optimizer,
-        loss_fn,
-        loader,
-        state={"scheduler": scheduler},
-        classifier=classifier,
-        images=listing.digest(),
+        model, optimizer, loss_fn, loader, state=state, classifier=classifier, images=images
     )
 
     for epoch in run.epochs():
@@ -76,6 +71,6 @@ def train(options: Options) -> None:
             trainer.step(batch)
             trainer.log(lr=scheduler.get_last_lr()[0])
             scheduler.step()
-        metrics.validate(trainer, validation, f"epoch {epoch.index + 1}")
-    metrics.evaluate_final(run, trainer, validation, classifier.classes, validation.dataset.pixels)
+        training.validate(trainer, validation, f"epoch {epoch.index + 1}")
+    training.evaluate_final(run, trainer, validation, classifier.classes, validation.dataset.pixels)
     run.report()

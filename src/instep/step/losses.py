@@ -1,9 +1,9 @@
-"""Losses that call the user's function and autograd for every micro-batch."""
+"""The loss seam: from a worker's micro-batches to their gradients."""
 
 import math
 import traceback
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,29 @@ from instep import means
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.errors import UsageError
 from instep.parallel.reducer import Accumulator
-from instep.step.loss import LossFunction, Trained
 from instep.step.precision import Precision
+
+LossFunction = Callable[[Any, Any], Any]
+
+
+class Trained(NamedTuple):
+    """What a pass differentiates."""
+
+    model: nn.Module
+    parameters: Sequence[torch.Tensor]
+    #: Other tensors that require a gradient must get none, as with one optimizer of a GAN.
+    only_these: bool
+
+
+class Loss(Protocol):
+    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
+        """Every worker calls it before a step's micro-batches, so it may look at all of them.
+
+        The gradient that is wanted is `weight` times that of the loss's total.
+        """
+
+    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
+        """Add a micro-batch's gradient, and return its values, with the loss under "loss"."""
 
 
 class EagerLoss:

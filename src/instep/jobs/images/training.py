@@ -1,4 +1,4 @@
-"""A classifier's loss, its validation after each epoch, and its final evaluation."""
+"""What the classifiers' training shares: the loss, the validation and the final evaluation."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -6,11 +6,13 @@ from statistics import fmean
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import instep
 from instep.jobs.common.run import Run
 from instep.jobs.common.text import printable
 from instep.jobs.images import mistakes
+from instep.jobs.images.classifier import Classifier
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -31,6 +33,21 @@ def loss_and_accuracy(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]
 
 def validate(trainer: instep.Trainer, loader: instep.Loader, title: str) -> None:
     _show(trainer, title, len(loader.dataset), **trainer.evaluate(loss_and_accuracy, loader))
+
+
+def train_resident(
+    run: Run, model: nn.Module, classifier: Classifier, train: Batch, test: Batch
+) -> torch.Tensor:
+    """Train a small model by SGD on images in memory. Returns its guesses for the test images."""
+    loader = run.loader(TensorDataset(*classifier.normalise_batch(train)))
+    optimizer = run.sgd(model.parameters())
+    trainer = run.trainer(model, optimizer, loss_fn, loader, small=True, classifier=classifier)
+    test_loader = instep.Loader(TensorDataset(*classifier.normalise_batch(test)), 500)
+    for epoch in run.epochs():
+        for batch in epoch:
+            trainer.step(batch)
+        validate(trainer, test_loader, f"epoch {epoch.index + 1}")
+    return evaluate_final(run, trainer, test_loader, classifier.classes, test[0].__getitem__)
 
 
 def evaluate_final(
