@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-cluster lint bench
+.PHONY: demo test test-slow test-cluster lint bench
 
 # On the CPU, since two workers would need two GPUs.
 demo: $(VENV)/.demo
 	CUDA_VISIBLE_DEVICES= $(BIN)/instep run -w 2 examples/digits.py
 
+# What to run before each commit.
 test: $(VENV)/.dev
 	$(BIN)/pytest
+
+# All other tests. Without root, those of test-cluster skip.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m 'slow or cluster'
 
 # Needs root: it makes two network namespaces, runs a Slurm in them, and removes them again.
 test-cluster: $(VENV)/.dev

@@ -8,13 +8,28 @@ It saves at every step, so most of the run is spent saving. A third of the kills
 import argparse
 import os
 import random
+import re
 import signal
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
-from tests.processes import Running, outcome, under, worker_pids
+import psutil
+
+from tests.processes import Running, outcome, under, wait_until, worker_pids
+
+
+def freeze_in_a_save(worker, partial):
+    deadline = time.monotonic() + 60
+    while True:
+        assert time.monotonic() < deadline, "no save was seen under its hidden name"
+        if partial.exists():
+            worker.suspend()
+            wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+            if partial.exists():
+                return
+            worker.resume()
 
 
 def chaos(kills, seed):
@@ -23,6 +38,7 @@ def chaos(kills, seed):
     # Far more steps than the attempts can use up. Only the last attempt stops saving at each.
     script = ["-m", "tests.exact_model", "--epochs", 12 * kills]
     partial = Path("run/checkpoints/.partial")
+    reached = 0
     for _ in range(kills):
         workers, processes = choose.randint(1, 4), choose.choice([0, 0, 2])
         more = ["run", "--checkpoint-every", 1, "--processes", processes, "--pause", 0.005]
@@ -35,10 +51,14 @@ def chaos(kills, seed):
         time.sleep(choose.uniform(0, 0.2))
         pid = worker_pids(job.output)[choose.randrange(workers) if victim == "a worker" else 0]
         if victim == "worker 0 in mid-save":
-            while job.process.poll() is None and not partial.exists():
-                pass
+            freeze_in_a_save(psutil.Process(pid), partial)
         os.kill(job.process.pid if victim == "the launcher" else pid, signal.SIGKILL)
-        job.finish(-signal.SIGKILL if victim == "the launcher" else 1)
+        output = job.finish(-signal.SIGKILL if victim == "the launcher" else 1)
+        trained = [int(step) for step in re.findall(r"^step (\d+) on", output, re.M)]
+        # Every step is saved before the next begins, so a kill may cost one step and no more.
+        assert not trained or reached <= trained[0] <= reached + 1, output
+        assert "damaged" not in output
+        reached = trained[-1] if trained else reached
         tally[victim] += 1
         tally["kills that left a save half done"] += partial.exists()
     last = Running(*under("instep", choose.randint(1, 4), *script, "run"))

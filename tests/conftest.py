@@ -8,7 +8,8 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from tests import exact_model
+from instep.launcher import server
+from tests import exact_model, warm
 from tests.processes import on_all
 
 settings.register_profile(
@@ -20,6 +21,8 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 # The tests compare with references on the CPU. Those for GPUs ask for them again.
 os.environ["INSTEP_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Each worker would otherwise import these again, to unpickle a test's function.
+server._START = f"import hypothesis, pytest, importlib.metadata; {server._START}"
 
 
 @pytest.fixture(params=["shared memory", "gloo"])
@@ -36,9 +39,9 @@ def real_data():
 
 
 def _strays():
-    """This test run's processes, but for the server that `launch` keeps warm."""
-    server = getattr(sys.modules.get("instep.launcher.function"), "_server", None)
-    kept = {os.getpid(), server and server._process.pid}
+    """This test run's processes, but for `launch`'s server and the warm workers."""
+    running = getattr(sys.modules.get("instep.launcher.function"), "_server", None)
+    kept = {os.getpid(), running and running._process.pid, *warm.pids()}
     found = []
     for process in psutil.process_iter():
         try:
@@ -52,6 +55,19 @@ def _strays():
 
 def _shared_memory_files():
     return set(Path("/dev/shm").glob("*"))
+
+
+@pytest.fixture(autouse=True)
+def warm_workers(request, monkeypatch):
+    # A warm worker's output goes to the test that started it, so it cannot be captured.
+    wanted = request.node.get_closest_marker("warm") and "capfd" not in request.fixturenames
+    monkeypatch.setattr(warm, "allowed", bool(wanted))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers_end():
+    yield
+    warm.close_all()
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,14 @@ from pathlib import Path
 import pytest
 
 import instep
+from tests import warm
 
 INSTEP = [sys.executable, "-m", "instep"]
+
+
+def slow(*values):
+    """One case of a parametrized test, for the slow tier."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def free_port():
@@ -115,7 +121,7 @@ def on_all(workers, function, *args, **init):
         world = instep.init(**init)
         return world.gather(function(world, *args))
 
-    return instep.launch(work, workers=workers)
+    return warm.run(work, workers) if warm.allowed else instep.launch(work, workers=workers)
 
 
 def error_on(workers, function, *args, kind=instep.InstepError, **init):

@@ -1,17 +1,25 @@
 """The manual's code runs, its links lead somewhere, and it names every flag and public name."""
 
+import ast
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import click
 import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import instep
 from instep.cli.main import instep as command
-from tests.processes import outcome, run
+from tests.processes import on_all, outcome, run, slow
+from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, train
 
 ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "instep"
+CLASSES = ("Trainer", "World")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # What the pages take for granted.
 GIVEN = """
@@ -34,16 +42,82 @@ def blocks(page, language):
 
 
 def execute(code):
-    exec(code, {"__name__": "page"})
+    """The names that the code leaves, and those of its functions that were never called."""
+    names, called = {"__name__": "page"}, set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code))
+    try:
+        exec(code, names)
+    finally:
+        sys.setprofile(None)
+    defined = re.findall(r"^def (\w+)", code.removeprefix(GIVEN + SET_UP), re.M)
+    return names, {name for name in defined if names[name].__code__ not in called}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_the_code_runs(page):
+def test_the_code_runs_and_trains(page):
+    def run_page(code):
+        names, never_called = execute(GIVEN + SET_UP + code)
+        trained = instep.fingerprint(names["model"]) != instep.fingerprint(mlp())
+        return never_called, trained and names["trainer"].steps > 0
+
     code = "\n".join(blocks(page, "python"))
     if "instep.launch(" in code:
-        execute(code)
+        assert "assert instep.launch(" in code
+        exec(code, {"__name__": "page"})
     else:
-        instep.launch(execute, GIVEN + SET_UP + code)
+        never_called, trained = instep.launch(run_page, code)
+        assert never_called <= set(GUIDES_LOSSES) and trained
+
+
+def tokens():
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(9, (12, 7), generator=generator)
+    labels = ids.masked_fill(torch.arange(7) > torch.arange(12)[:, None] % 6 + 1, -100)
+    return [{"input_ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)]
+
+
+def tiny_language_model():
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1)
+    return transformers.GPT2LMHeadModel(config).double().eval()
+
+
+def padded_points():
+    inputs, labels = points(12).tensors
+    return TensorDataset(inputs, labels.masked_fill(torch.arange(12) % 6 < 2, -100))
+
+
+CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 7.0], dtype=torch.float64)
+#: The guide's functions that it only defines: a model, data, and the loss in plain PyTorch.
+GUIDES_LOSSES = {
+    "with_ignored_tokens": (mlp, padded_points, cross_entropy),
+    "with_class_weights": (
+        mlp,
+        lambda: points(12),
+        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], CLASS_WEIGHTS),
+    ),
+    "with_a_hugging_face_model": (tiny_language_model, tokens, lambda m, batch: m(**batch).loss),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["with_ignored_tokens", "with_class_weights", slow("with_a_hugging_face_model")]
+)
+def test_the_guides_losses_give_the_plain_loops_weights(name):
+    make_model, make_data, plain_loss = GUIDES_LOSSES[name]
+    (code,) = (block for block in blocks(ROOT / "docs/guide.md", "python") if name in block)
+
+    def work(world):
+        exec(code, names := {"instep": instep, "F": F, "weights": CLASS_WEIGHTS})
+        model, loader = make_model(), instep.Loader(make_data(), 6, micro_batch=2)
+        ours = train(instep.Trainer(world, model, sgd(model), names[name], loader))
+        model = make_model()
+        return ours, plain_loop(model, sgd(model), plain_loss, DataLoader(make_data(), 6))
+
+    for ours, plain in on_all(2, work):
+        assert_close([ours], plain, 1e-7)  # transformers takes its loss in float32.
 
 
 def test_both_sides_of_the_readmes_diff_train_the_same_weights():
@@ -62,6 +136,7 @@ def test_both_sides_of_the_readmes_diff_train_the_same_weights():
     assert (plain - ours).abs().max() < 1e-9
 
 
+@pytest.mark.slow
 def test_the_readmes_three_runs_have_one_fingerprint_and_one_log():
     (commands,) = (block for block in blocks(ROOT / "README.md", "sh") if "kill -9" in block)
     output = run("bash", "-ec", commands)
@@ -81,7 +156,18 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
-def test_the_reference_has_every_name_argument_and_flag():
+def code_by_section():
+    """For each heading of the reference, the words that it and its section set as code."""
+    sections = re.split(r"^(?=#+ )", (ROOT / "docs/reference.md").read_text(), flags=re.M)
+    return {
+        section.partition("\n")[0].lstrip("# "): set(
+            re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", section)))
+        )
+        for section in sections
+    }
+
+
+def test_the_reference_has_every_name_argument_and_flag_in_its_own_section():
     def flags(each):
         for parameter in each.params:
             if isinstance(parameter, click.Option) and parameter.name != "version":
@@ -89,9 +175,45 @@ def test_the_reference_has_every_name_argument_and_flag():
         for inner in getattr(each, "commands", {}).values():
             yield from flags(inner)
 
-    names = [*instep.__all__, *flags(command), *(n for n in dir(instep.Trainer) if n[0] != "_")]
-    for function in (instep.init, instep.Loader, instep.Trainer, instep.DiLoCo):
-        names += inspect.signature(function).parameters
-    assert (
-        set(names) - set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())) == set()
-    )
+    def words(*names):
+        """The names, their arguments, and for a class its public members and theirs."""
+        for name in names:
+            found = getattr(instep, name)
+            members = {k: v for k, v in vars(found).items() if k[0] != "_" and name in CLASSES}
+            yield from (name, *members)
+            for each in [found, *members.values()]:
+                if callable(each) and not name.endswith("Error") and each is not instep.World:
+                    yield from set(inspect.signature(each).parameters) - {"self"}
+
+    code = code_by_section()
+    own_sections = {"`init` and `World`": ["init", "World"], "`Loader`": ["Loader"]}
+    own_sections["`Trainer`"] = ["Trainer"]
+    rest = set(instep.__all__).difference(*own_sections.values())
+    for heading, names in (own_sections | {"Functions and values": rest}).items():
+        assert set(words(*names)) - code[heading] == set(), heading
+    commands = code["Commands"] | code["Launch flags"] | code["Training flags"]
+    assert set(flags(command)) - commands == set()
+
+
+def test_the_architecture_lists_the_files_that_use_private_parts_of_torch_or_python():
+    def is_private(name):
+        return name.startswith("_") and not name.startswith("__")
+
+    trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+    # A named tuple's methods, and `os._exit`, are public in spite of their names.
+    public = {"_replace", "_exit", "_getframe", "_current_frames"}
+    found = set()
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+            elif isinstance(node, ast.Attribute):
+                names = [] if ast.unparse(node.value) in ("self", "super()") else [node.attr]
+            else:
+                continue
+            if any(map(is_private, set(names) - public)):
+                found.add(str(path.relative_to(SOURCE)))
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Private parts")[2]
+    listed = set(re.findall(r"^\| `([\w/]+\.py)`", section.partition("\n## ")[0], re.M))
+    # torch's elastic agent is extended through its private methods and counter.
+    assert found | {"launcher/elastic.py"} == listed

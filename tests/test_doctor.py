@@ -5,12 +5,14 @@ from instep.doctor import examine, recommend
 from tests.processes import INSTEP, Running, free_port, run, under
 
 
+@pytest.mark.slow
 def test_under_another_launcher():
     output = run(*under("openmpi", 2, "-m", "instep", "doctor"))
     assert "2 workers on 1 host, launcher: openmpi" in output
     assert "through shared memory: correct" in output and "Nothing needs setting" in output
 
 
+@pytest.mark.slow
 def test_two_hosts_that_differ():
     flags = ["-n", 2, "--master", f"127.0.0.1:{free_port()}"]
     hosts = [
@@ -22,6 +24,7 @@ def test_two_hosts_that_differ():
     assert "through gloo: correct" in output and output.count("Mbit/s") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "words"), [(0, "workers 1 and 2 of 3 did not arrive"), (1, "nothing listens at")]
 )

@@ -11,6 +11,8 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import OneByOne, cross_entropy, mlp, points, sgd
 
+pytestmark = pytest.mark.warm
+
 
 def metrics(model, batch):
     inputs, labels = batch

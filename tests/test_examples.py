@@ -10,6 +10,7 @@ import torch
 import instep
 from tests.processes import on_all, rows, run, summary, under
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LANGUAGE_MODEL = "distilbert/distilgpt2"
 LINES = [

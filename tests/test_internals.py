@@ -1,5 +1,9 @@
+"""Each fails when torch changes a private part that instep uses."""
+
 import pytest
 import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from instep import internals
 from tests.reference import cross_entropy, mlp, points
@@ -43,3 +47,42 @@ def test_hooks_and_a_patched_step_still_run():
     internals.optimizer_step(hooked)
     internals.optimizer_step(patched)
     assert heard == ["hook", "patch"]
+
+
+def test_a_global_hook_still_runs():
+    model, heard = mlp(), []
+    cross_entropy(model, points(4).tensors).backward()
+    with register_optimizer_step_pre_hook(lambda *_: heard.append("hook")):
+        internals.optimizer_step(torch.optim.SGD(model.parameters(), 0.1))
+    assert heard == ["hook"]
+
+
+def test_plain_sgd_takes_the_shortcut_unless_torch_has_renamed_its_hooks(monkeypatch):
+    model, steps = mlp(), []
+    cross_entropy(model, points(4).tensors).backward()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda self: steps.append(self))
+    internals.optimizer_step(optimizer)
+    assert steps == []
+    del optimizer._optimizer_step_pre_hooks
+    internals.optimizer_step(optimizer)
+    assert steps == [optimizer]
+
+
+def test_the_base_classes_cover_the_normalisation_layers():
+    for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm):
+        assert issubclass(kind, internals.BatchNorm) and issubclass(kind, internals.NormBase)
+    assert issubclass(nn.InstanceNorm2d, internals.NormBase)
+    assert not issubclass(nn.InstanceNorm2d, internals.BatchNorm)
+
+
+def test_the_persistent_buffers_are_those_of_the_state_dict():
+    module = nn.BatchNorm1d(2, affine=False)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    module.register_buffer("absent", None)
+    assert internals.persistent_buffers(module) == list(module.state_dict())
+
+
+def test_a_tensors_version_rises_with_a_change_in_place():
+    before = internals.version(tensor := torch.ones(1))
+    assert internals.version(tensor.add_(1)) > before

@@ -163,6 +163,7 @@ def test_a_kill_at_each_system_call_of_a_save(saved, unbroken):
     assert 12 < fatal_call < 99
 
 
+@pytest.mark.slow
 def test_a_second_job_in_the_same_folder_is_refused(unbroken):
     arguments = ["-m", "tests.exact_model", "run", "--pause", 1, "--epochs", 20, "--hurry", "go"]
     first = Running(*under("python", 1, *arguments))

@@ -8,7 +8,7 @@ from instep.cli.launching import LaunchFlags, make_plan
 from instep.comm import network
 from instep.launcher.supervisor import Plan
 from instep.topology import Address
-from tests.processes import INSTEP, run
+from tests.processes import INSTEP, run, slow
 from tests.test_topology import variables
 
 
@@ -34,8 +34,10 @@ def test_help_imports_no_torch():
         ("train toy -n 3:2 --out run", "MIN:MAX"),
         ("train toy --master nowhere", "HOST:PORT"),
         ("train toy -w 2 --world_size 3", "--world_size is 3, but the job has 2"),
-        ("train inception -g 4 --batch_size 128", "4 GPU workers asked for, but this host has 0"),
-        ("train mnist -w 2 --exact", "--sync allreduce"),
+        slow(
+            "train inception -g 4 --batch_size 128", "4 GPU workers asked for, but this host has 0"
+        ),
+        slow("train mnist -w 2 --exact", "--sync allreduce"),
         ("run missing.py", "no file 'missing.py'"),
         ("run -m missing.part", "no module 'missing.part'"),
     ],

@@ -31,7 +31,8 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 
 @pytest.fixture
 def hosts(tmp_path):
-    assert os.geteuid() == 0, "make test-cluster needs root, for network namespaces"
+    if os.geteuid() and not os.environ.get("CI"):
+        pytest.skip("network namespaces need root")
     with two_hosts(tmp_path) as pair:
         yield pair
 

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from instep.comm.compression import Compressor, decode, encode
 from tests.processes import on_all
 
+pytestmark = pytest.mark.warm
+
 
 @given(st.integers(0, 1000), st.sampled_from([0.0, 1e-20, 1.0, 1e20]))
 def test_int8_is_off_by_at_most_half_a_level(length, scale):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import instep
-from tests.processes import Running, error_on, on_all, under
+from tests.processes import Running, error_on, on_all, slow, under, wait_until
 from tests.reference import cross_entropy, mlp, points, sgd
 
 
@@ -79,14 +79,14 @@ def stopping(trainer):
     ("rank", "action", "words", "transport"),
     [
         (1, sleeping, "is stuck or slow at test_watchdog.py:", "gloo"),
-        (0, sleeping, "is stuck or slow at test_watchdog.py:", "shared memory"),
-        (
+        slow(0, sleeping, "is stuck or slow at test_watchdog.py:", "shared memory"),
+        slow(
             1,
             stopping,
             "does not answer (stopped, or frozen), last seen at test_watchdog.py:",
             "shared memory",
         ),
-        (
+        slow(
             0,
             stopping,
             "does not answer (stopped, or frozen), last seen at test_watchdog.py:",
@@ -146,10 +146,16 @@ def test_main_first_outlasts_the_timeout_but_not_worker_0():
     def work(world, then):
         with world.main_first():
             if world.is_main:
-                then(None)
+                then(world)
         return world.rank
 
-    assert on_all(2, work, lambda _: time.sleep(6), timeout=4) == [0, 1]
+    def for_an_hour_by_the_watchdogs_clock(world):
+        statuses = world.job.watchdog._coordinator._workers
+        wait_until(lambda: statuses[1].call.unlimited)
+        statuses[1].unchanged += 3600
+        wait_until(lambda: statuses[1].unchanged > 3601)
+
+    assert on_all(2, work, for_an_hour_by_the_watchdogs_clock) == [0, 1]
     assert "killed by SIGKILL" in error_on(2, work, dying)
     assert time.time() - float(Path("time").read_text()) < 5
 
@@ -167,6 +173,7 @@ world.barrier()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "action", "words"),
     [

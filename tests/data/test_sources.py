@@ -23,6 +23,8 @@ from tests.reference import (
     train,
 )
 
+pytestmark = pytest.mark.warm
+
 
 def seen_by_step(world, loader, epochs):
     """For each epoch and step, the rows that loss_fn got, over all workers in order."""
@@ -210,6 +212,18 @@ def test_a_stream_that_is_used_up_is_an_error_and_not_an_empty_epoch():
         seen_by_step(world, instep.Loader(Stream(points(4), iter(range(4))), 2), 2)
 
     assert "Epoch 1 has no batch" in error_on(2, work, kind=instep.DataError)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_data_error_in_a_loader_process_is_its_message_alone(streams):
+    def work(world):
+        rows = [(torch.zeros(1),), (torch.zeros(2),)]
+        seen_by_step(
+            world, instep.Loader(Stream(rows, [0, 1]) if streams else rows, 2, num_workers=1), 1
+        )
+
+    message = error_on(1, work, kind=instep.DataError)
+    assert message.startswith("Cannot stack sample[0]") and "Traceback" not in message
 
 
 class SplitsItself(IterableDataset):

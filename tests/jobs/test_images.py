@@ -28,6 +28,7 @@ def predicted(*arguments, status=0):
     return result
 
 
+@pytest.mark.slow
 def test_an_untidy_folder_trains_and_predict_gives_the_accuracy_that_training_reported():
     write_untidy("data", ("train", "val"))
     flags = [
@@ -62,6 +63,7 @@ def test_an_untidy_folder_trains_and_predict_gives_the_accuracy_that_training_re
     assert "%  猫" in predicted("run", "photos/猫/b.Png").stdout
 
 
+@pytest.mark.slow
 def test_exact_mode_and_a_resume_give_one_fingerprint_and_other_images_are_refused():
     write_clean("data")
     options = SMALL | {"exact": True, "epochs": 2, "image_size": 64}
@@ -115,6 +117,7 @@ def test_predict_repeats_a_small_jobs_preprocessing(name, shape):
     assert [each.name for each in found] == [names[index] for index in logits.argmax(1)]
 
 
+@pytest.mark.slow
 def test_inception_reads_the_same_folders():
     write_clean("data", 2)
     assert job("inception", 1, data=Path("data"), global_batch=3)["metrics"]["samples"] == 3

@@ -21,6 +21,7 @@ def job(name, workers, **options):
     return summary(options.get("out", "run"))
 
 
+@pytest.mark.slow
 def test_toy_learns_under_torchrun_and_two_hosts_give_the_weights_of_two_workers():
     output = run(*under("torchrun", 2, "-m", "instep", "train", "toy", "--epochs", 20))
     before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
@@ -35,6 +36,7 @@ def test_toy_learns_under_torchrun_and_two_hosts_give_the_weights_of_two_workers
     assert_close([torch.load("hosts/model.pt")], torch.load(folder / "model.pt"), 1e-6)
 
 
+@pytest.mark.slow
 def test_mnist_under_mpirun_with_the_old_flags():
     write_mnist(Path("data"))
     flags = ["--data", "data", "--lr", 0.001, "--momentum", 0.9, "--batch_size", 16, "--nepochs", 2]
@@ -43,11 +45,13 @@ def test_mnist_under_mpirun_with_the_old_flags():
     assert output.count("epoch 1: validation loss") == output.count("epoch 2: validation loss") == 1
 
 
+@pytest.mark.slow
 def test_mnist_learns_the_real_digits_by_local_sgd(real_data):
     metrics = job("mnist", 2, data=real_data, lr=0.02, steps=400, sync_every=20)["metrics"]
     assert metrics["accuracy"] > 0.94 and metrics["samples"] == 10_000
 
 
+@pytest.mark.slow
 def test_cifar10_reports_each_class_and_writes_plain_weights(real_data):
     metrics = job("cifar10", 2, data=real_data, lr=0.02, global_batch=64, steps=500)["metrics"]
     classes = [value for name, value in metrics.items() if name.startswith("accuracy/")]
@@ -72,6 +76,7 @@ def test_exact_jobs_have_one_fingerprint(name, options):
     assert (one["fingerprint"], one["metrics"]) == (three["fingerprint"], three["metrics"])
 
 
+@pytest.mark.slow
 def test_inception_reports_speed_and_memory(capfd):
     found = job("inception", 2, samples=5, batch_size=2)
     assert found["steps"] == 1 and found["metrics"]["loss"] > 1

@@ -43,6 +43,7 @@ except instep.WorkerError as error:
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_on_two_workers_twice():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
     nbclient.NotebookClient(notebook, timeout=120).execute()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.processes import INSTEP, Running, free_port, outcome, run, under, worker_pids
+from tests.processes import INSTEP, Running, free_port, outcome, run, slow, under, worker_pids
 from tests.reference import assert_close
 
 SLOW = ["-m", "tests.exact_model", "run", "--epochs", 20, "--pause", 0.3, "--hurry", "go"]
@@ -32,7 +32,8 @@ def test_a_script_runs_as_python_would_run_it():
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGUSR1, 143)]
+    ("number", "status"),
+    [(signal.SIGTERM, 143), slow(signal.SIGINT, 130), slow(signal.SIGUSR1, 143)],
 )
 def test_a_signal_to_the_launcher_saves_and_exits(number, status):
     job = Running(*under("instep", 2, *SLOW, "--processes", 1))
@@ -47,6 +48,7 @@ def test_a_signal_to_the_launcher_saves_and_exits(number, status):
     assert os.listdir("run/checkpoints") == [f"000001-step-{last}"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_it_at_once():
     Path("script.py").write_text(
         "import signal, time\n"
@@ -77,6 +79,7 @@ def test_it_listens_on_loopback_only_and_a_killed_launcher_leaves_nothing():
     # The fixture `leaves_nothing_behind` allows 5 s.
 
 
+@pytest.mark.slow
 def test_restarts_come_back_from_the_last_checkpoint_until_they_are_used_up(unbroken):
     command = [*INSTEP, "run", "-w", 2, "--max-restarts", 1, *SLOW, "--checkpoint-every", 1]
     for kills, status in ((2, 1), (1, 0)):
@@ -92,6 +95,7 @@ def test_restarts_come_back_from_the_last_checkpoint_until_they_are_used_up(unbr
     assert outcome("run") == unbroken(20)
 
 
+@pytest.mark.slow
 def test_two_jobs_start_together(unbroken):
     jobs = [
         Running(*under(launcher, 2, "-m", "tests.exact_model", f"run{index}"))
@@ -102,6 +106,7 @@ def test_two_jobs_start_together(unbroken):
         assert outcome(f"run{index}") == unbroken()
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -119,6 +124,7 @@ def two_hosts(*arguments, workers=(1, 1), flags=()):
     ]
 
 
+@pytest.mark.slow
 def test_two_hosts_restart_together(unbroken):
     hosts = two_hosts(*SLOW, "--checkpoint-every", 1, flags=["--max-restarts", 1])
     hosts[1].wait_for("step 2 on")
@@ -128,12 +134,14 @@ def test_two_hosts_restart_together(unbroken):
     assert outcome("run") == unbroken(20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [(2, 1), (1, 2)], ids=["a rank twice", "ranks beyond the size"])
 def test_hosts_with_different_numbers_of_workers_are_told_so(workers):
     for host in two_hosts("-m", "tests.exact_model", "run", workers=workers):
         assert "Give every host the same -n and -w" in host.finish(1)
 
 
+@pytest.mark.slow
 def test_hosts_as_replicas_match_single_workers_as_replicas():
     Path("script.py").write_text(
         "import sys, torch, instep\n"
@@ -150,6 +158,7 @@ def test_hosts_as_replicas_match_single_workers_as_replicas():
     assert_close([torch.load(f"4-{rank}.pt") for rank in range(4)], torch.load("2-0.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["instep", "torchrun", "openmpi", "mpich"])
 def test_two_workers_on_two_cores_take_one_thread_each(launcher):
     Path("script.py").write_text(
@@ -160,6 +169,7 @@ def test_two_workers_on_two_cores_take_one_thread_each(launcher):
     assert "threads [1, 1]" in run("taskset", "-c", cores, *under(launcher, 2, "script.py"))
 
 
+@pytest.mark.slow
 def test_a_launcher_of_one_mpi_with_the_library_of_another_is_an_error():
     pytest.importorskip("mpi4py")
     Path("script.py").write_text(
@@ -174,6 +184,7 @@ def test_a_launcher_of_one_mpi_with_the_library_of_another_is_an_error():
     assert "they are different MPIs" in output
 
 
+@pytest.mark.slow
 def test_the_current_folder_on_pythonpath_reaches_the_workers():
     Path("scripts").mkdir()
     Path("scripts/main.py").write_text("import beside")

@@ -8,6 +8,8 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import assert_close, cross_entropy, in_order, mlp, points, sgd, train
 
+pytestmark = pytest.mark.warm
+
 
 class Observer(nn.Module):
     """Buffers that change in place, through .data and by replacement, and one that does not."""

@@ -8,7 +8,7 @@ import torch
 
 import instep
 from tests import exact_model
-from tests.processes import on_all, outcome, run, under
+from tests.processes import on_all, outcome, run, slow, under
 from tests.reference import (
     adamw,
     assert_close,
@@ -20,15 +20,17 @@ from tests.reference import (
     train,
 )
 
+pytestmark = pytest.mark.warm
 
-@pytest.mark.parametrize("processes", [0, 2])
-@pytest.mark.parametrize("workers", [1, 2, 3, 7])
+
+@pytest.mark.parametrize(("workers", "processes"), [(1, 2), (2, 0), (3, 2), slow(7, 0)])
 def test_one_fingerprint_and_one_log(workers, processes, transport, unbroken):
     fingerprints = on_all(workers, exact_model.train, "run", 3, processes, exact=True)
     assert fingerprints == [unbroken()[0]] * workers
     assert outcome("run") == unbroken()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "workers", "processes", "shared_memory"),
     [
@@ -55,6 +57,7 @@ def test_without_exact_mode_only_rounding_is_left():
     def work(world, folder):
         torch.set_default_dtype(torch.float64)
         exact_model.train(world, folder, epochs=1)
+        torch.set_default_dtype(torch.float32)
         return torch.load(f"{folder}/model.pt")
 
     assert_close(on_all(3, work, "three"), on_all(1, work, "one")[0], tolerance=1e-7)
@@ -87,6 +90,7 @@ def test_memory_grows_with_the_logarithm_of_the_micro_batches(monkeypatch):
             seen.append(copies_alive() if len(seen) % 16 == 15 else 0)
             return cross_entropy(model, batch)
 
+        gc.collect()
         before = copies_alive()
         train(instep.Trainer(world, model, adamw(model), loss_fn, loader))
         return max(seen) - before

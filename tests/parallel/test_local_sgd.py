@@ -1,5 +1,8 @@
 import copy
+import socket
+import struct
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -19,6 +22,7 @@ from tests.reference import (
     train,
 )
 
+pytestmark = pytest.mark.warm
 DATA = points(47)
 
 
@@ -35,11 +39,6 @@ def test_local_sgd_every_step_is_all_reduce(workers, transport):
     model = mlp()
     expected = plain_loop(model, sgd(model), cross_entropy, in_order(DATA, 9, 2))
     assert_close(on_all(workers, trained, instep.LocalSGD(1)), expected)
-
-
-def test_diloco_at_rate_1_without_momentum_is_local_sgd():
-    local = on_all(3, trained, instep.LocalSGD(4), adamw)
-    assert_close(on_all(3, trained, instep.DiLoCo(4, lr=1, momentum=0), adamw), local[0], 0)
 
 
 def test_diloco_on_numbers_that_can_be_done_by_hand():
@@ -106,19 +105,20 @@ def independent_loop(ends, lr, momentum):
 
 
 @pytest.mark.parametrize(
-    ("sync", "ends"),
+    ("sync", "ends", "lr", "momentum"),
     [
-        (instep.LocalSGD("epoch"), (6, 12)),
-        (instep.LocalSGD(5), (5, 10, 12)),
-        (instep.DiLoCo(5), (5, 10, 12)),
+        (instep.LocalSGD("epoch"), (6, 12), 1, 0),
+        (instep.LocalSGD(5), (5, 10, 12), 1, 0),
+        (instep.DiLoCo(4, lr=1, momentum=0), (4, 8, 12), 1, 0),
+        (instep.DiLoCo(5), (5, 10, 12), 0.7, 0.9),
     ],
     ids=repr,
 )
 def test_rounds_match_an_independent_loop_and_the_log_has_every_replicas_loss(
-    sync, ends, transport
+    sync, ends, lr, momentum, transport
 ):
     results = on_all(2, lambda world: trained(world, sync, adamw, with_batch_norm, run_dir="run"))
-    expected, losses = independent_loop(ends, sync.lr, sync.momentum)
+    expected, losses = independent_loop(ends, lr, momentum)
     assert_close(results, expected)
     assert [row["loss"] for row in rows("run")] == pytest.approx(losses, abs=1e-9)
 
@@ -145,19 +145,32 @@ def test_evaluating_exporting_and_saving_use_the_average_and_move_no_replica():
     assert on_all(2, work, True) == on_all(2, work, False)
 
 
-def test_nothing_crosses_the_link_inside_a_round():
+def bytes_sent_over_tcp(leaving_out):
+    """By the kernel's own count, for all of this process's connections but one."""
+    total = 0
+    for each in psutil.Process().net_connections("tcp"):
+        if each.fd != leaving_out.fileno():
+            with socket.fromfd(each.fd, each.family, each.type) as copied:
+                info = copied.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 208)
+            total += struct.unpack_from("Q", info, 200)[0]  # tcpi_bytes_sent
+    return total
+
+
+@pytest.mark.parametrize("transport", ["gloo"], indirect=True)
+def test_only_the_watchdog_uses_the_link_inside_a_round(transport):
     def work(world):
-        model, loader, calls = mlp(), instep.Loader(DATA, 9), []
+        model, loader, sent = mlp(), instep.Loader(DATA, 9), []
         trainer = instep.Trainer(
             world, model, sgd(model), cross_entropy, loader, sync=instep.LocalSGD(4)
         )
         for epoch in trainer.epochs(2):
             for batch in epoch:
                 trainer.step(batch)
-                calls.append(world.group.calls.current.ordinal)
-        return [step for step in range(2, 13) if calls[step - 1] != calls[step - 2]]
+                sent.append(bytes_sent_over_tcp(world.job.watchdog._connection.socket))
+        return [step for step in range(2, 13) if sent[step - 1] != sent[step - 2]]
 
-    assert on_all(2, work) == [[4, 8, 12]] * 2
+    # Worker 0 also has the coordinator's connections.
+    assert on_all(2, work)[1] == [4, 8, 12]
 
 
 @pytest.mark.parametrize(("kind", "most_bytes"), [("bf16", 0.55), ("int8", 0.31)])

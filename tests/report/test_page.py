@@ -30,6 +30,7 @@ def own_script(world, folder):
             trainer.log(**{HOSTILE: trainer.steps, "text": HOSTILE, "nothing": float("nan")})
 
 
+@pytest.mark.slow
 def test_chromium_shows_several_runs_with_no_error_and_no_request():
     from playwright.sync_api import sync_playwright
 
@@ -63,6 +64,7 @@ def test_chromium_shows_several_runs_with_no_error_and_no_request():
     assert "eval2/" not in text
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
     slow = ["run", "--epochs", 50, "--pause", 0.1, "--checkpoint-every", 2]
     going = Running(*under("python", 1, "-m", "tests.exact_model", *slow))

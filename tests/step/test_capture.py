@@ -19,6 +19,8 @@ from tests.reference import (
     train,
 )
 
+pytestmark = pytest.mark.warm
+
 
 def captured(world, loss_fn, samples=203):
     calls = []

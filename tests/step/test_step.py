@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import instep
-from tests.processes import error_on, on_all, rows
+from tests.processes import error_on, on_all, rows, slow
 from tests.reference import (
     OneByOne,
     adamw,
@@ -22,6 +22,7 @@ from tests.reference import (
     train,
 )
 
+pytestmark = pytest.mark.warm
 sizes = pytest.mark.parametrize("workers", [1, 2, 3])
 
 
@@ -130,8 +131,7 @@ class Heads(nn.Module):
 
 
 # At 800 each layer is a bucket of its own, and leaves while the backward pass goes on.
-@sizes
-@pytest.mark.parametrize("width", [8, 800])
+@pytest.mark.parametrize(("workers", "width"), [(1, 800), (2, 8), (2, 800), (3, 8), slow(3, 800)])
 def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, width):
     data = TensorDataset(*points(18).tensors, torch.arange(18) == 11)
 

@@ -8,6 +8,8 @@ from instep.tracking.metrics_log import MetricsLog
 from tests.processes import on_all, rows
 from tests.reference import cross_entropy, mlp, points, sgd, train
 
+pytestmark = pytest.mark.warm
+
 
 @pytest.mark.parametrize(
     "tail", [b"", b'{"step": 3, "lo', b"\0\0\0\n", b"\r\n\r\n", b'[1]\n{"step": 9}\n']

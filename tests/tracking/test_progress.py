@@ -4,7 +4,11 @@ import subprocess
 import termios
 from contextlib import suppress
 
+import pytest
+
 from tests.processes import INSTEP
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_terminal_gets_one_bar_for_the_whole_job():

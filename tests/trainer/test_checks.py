@@ -7,6 +7,8 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import assert_close, cross_entropy, mlp, points, sgd, train
 
+pytestmark = pytest.mark.warm
+
 
 def make(world, model=None, loader=None, optimizer=None, loss_fn=cross_entropy, **options):
     model = model or mlp()

@@ -334,6 +334,7 @@ def test_no_checkpoint_holds_a_nan_weight():
     assert os.listdir("run/checkpoints") == ["000001-step-1"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_compiled_model_trains_and_is_exported_under_plain_keys():
     def work(world, compiles):
