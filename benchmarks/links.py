@@ -24,7 +24,7 @@ import instep
 from benchmarks.contenders import INSTEP
 from instep.jobs import mnist
 from instep.jobs.images.datasets import read_mnist
-from instep.jobs.images.metrics import loss_and_accuracy, loss_fn
+from instep.jobs.images.training import loss_and_accuracy, loss_fn
 from tests.cluster.hosts import two_hosts
 
 BATCH, EPOCHS, STEPS_BETWEEN_POINTS = 16, 2, 200

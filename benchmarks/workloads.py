@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from instep.jobs import inception, toy
-from instep.jobs.images import metrics
+from instep.jobs.images import training
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("toy", (10,), 4096, 64, 256, 0.0, toy.loss_fn),
-        Workload("cifar10", (3, 32, 32), 8192, 4, 128, 0.9, metrics.loss_fn),
-        Workload("mnist", (1, 28, 28), 8192, 16, 64, 0.9, metrics.loss_fn),
+        Workload("cifar10", (3, 32, 32), 8192, 4, 128, 0.9, training.loss_fn),
+        Workload("mnist", (1, 28, 28), 8192, 16, 64, 0.9, training.loss_fn),
         Workload("inception", (3, 299, 299), 64, 4, 1, 0.9, inception.loss_fn),
     ]
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains for as long as it takes, in pieces that fit the time limit:
+# Trains for as long as it takes, in jobs that fit the time limit:
 #
 #     sbatch examples/requeue.sbatch python train.py
 #
