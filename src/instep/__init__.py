@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from instep.evaluation import predict as predict
     from instep.launcher.function import launch as launch
     from instep.means import Mean as Mean
-    from instep.parallel.settings import AllReduce as AllReduce
-    from instep.parallel.settings import DiLoCo as DiLoCo
-    from instep.parallel.settings import LocalSGD as LocalSGD
+    from instep.parallel.sync import AllReduce as AllReduce
+    from instep.parallel.sync import DiLoCo as DiLoCo
+    from instep.parallel.sync import LocalSGD as LocalSGD
     from instep.trainer.trainer import Trainer as Trainer
     from instep.weights import fingerprint as fingerprint
     from instep.world import World as World
@@ -45,7 +45,7 @@ _NAMES = {
     "evaluation": "evaluate predict",
     "launcher.function": "launch",
     "means": "Mean",
-    "parallel.settings": "AllReduce DiLoCo LocalSGD",
+    "parallel.sync": "AllReduce DiLoCo LocalSGD",
     "trainer.trainer": "Trainer",
     "weights": "fingerprint",
     "world": "World init",

@@ -60,9 +60,7 @@ def _step_sgd(optimizer: Optimizer) -> bool:
         if extras or group["differentiable"] or type(group["lr"]) is not float:
             return False
         parameters = [p for p in group["params"] if p.grad is not None]
-        velocities = []
-        if group["momentum"]:
-            velocities = [state[p].get("momentum_buffer") for p in parameters]
+        velocities = [state[p].get("momentum_buffer") for p in parameters if group["momentum"]]
         if len({p.dtype for p in parameters}) != 1 or any(v is None for v in velocities):
             return False
         work.append((group, parameters, [p.grad for p in parameters], velocities))
@@ -70,9 +68,8 @@ def _step_sgd(optimizer: Optimizer) -> bool:
         for group, parameters, gradients, velocities in work:
             if group["fused"]:
                 settings = {name: group[name] for name in ("lr", "momentum", *_EXTRAS)}
-                torch._fused_sgd_(
-                    parameters, gradients, velocities, is_first_step=False, **settings
-                )
+                settings["is_first_step"] = False
+                torch._fused_sgd_(parameters, gradients, velocities, **settings)
                 continue
             if velocities:
                 torch._foreach_mul_(velocities, group["momentum"])

@@ -119,11 +119,8 @@ def get_state(device: torch.device) -> dict[str, Any]:
     """The user's global generators, as values that load with `weights_only=True`."""
     numpy_state: Any = np.random.get_state(legacy=False)
     numpy_state["state"] = {k: np.asarray(v).tolist() for k, v in numpy_state["state"].items()}
-    return {
-        "torch": [g.get_state() for g in default_generators(device)],
-        "numpy": numpy_state,
-        "python": random.getstate(),
-    }
+    torch_states = [g.get_state() for g in default_generators(device)]
+    return {"torch": torch_states, "numpy": numpy_state, "python": random.getstate()}
 
 
 def set_state(saved: dict[str, Any], device: torch.device) -> None:

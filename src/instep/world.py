@@ -82,11 +82,8 @@ class World:
 
     def arithmetic(self) -> dict[str, Any]:
         """What decides the bits that this worker computes, besides the program. Local."""
-        return {
-            "torch": str(torch.__version__),
-            "processor": processor_name(self.device),
-            "threads": torch.get_num_threads(),
-        }
+        processor, threads = processor_name(self.device), torch.get_num_threads()
+        return {"torch": str(torch.__version__), "processor": processor, "threads": threads}
 
 
 def init(

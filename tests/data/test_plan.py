@@ -32,7 +32,7 @@ def test_each_sample_goes_to_one_worker_once(samples, batch, micro, size, drop, 
 
 @given(sizes, st.integers(1, 70), workers)
 def test_with_a_micro_batch_the_cut_ignores_the_workers(samples, micro, size):
-    assert plan.cut(samples, micro, size, least=2) == plan.cut(samples, micro, 1)
+    assert plan.cut(samples, micro, size, min_samples=2) == plan.cut(samples, micro, 1)
 
 
 @given(sizes, micro_batches, workers)
@@ -44,4 +44,4 @@ def test_the_split_is_even_and_any_idle_workers_come_last(samples, micro, size):
 
 @given(st.integers(2, 400), st.none() | st.integers(3, 70), workers)
 def test_no_sample_is_left_alone_where_that_can_be_avoided(samples, micro, size):
-    assert min(map(len, plan.cut(samples, micro, size, least=2))) >= 2
+    assert min(map(len, plan.cut(samples, micro, size, min_samples=2))) >= 2

@@ -2,6 +2,7 @@
 
 import inspect
 from operator import attrgetter
+from unittest import mock
 
 import click
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import instep
 from instep.cli.main import instep as command
 from tests.processes import on_all
-from tests.reference import cross_entropy, mlp, points, sgd
+from tests.reference import cross_entropy, mlp, points, sgd, train
 
 SIGNATURES = {
     "init": "seed=0, *, exact=False, device=None, threads=None, timeout=600",
@@ -149,3 +150,16 @@ def test_a_subclass_that_overrides_half_of_the_step_is_called():
         return trainer.steps, instep.fingerprint(model) != instep.fingerprint(mlp())
 
     assert on_all(1, moved) == [(1, False)]
+
+
+def test_a_patched_half_of_the_step_is_called():
+    def calls(world):
+        model = mlp()
+        trainer = instep.Trainer(
+            world, model, sgd(model), cross_entropy, instep.Loader(points(4), 2)
+        )
+        with mock.patch.object(trainer, "update", wraps=trainer.update) as update:
+            train(trainer)
+        return update.call_count
+
+    assert on_all(1, calls) == [2]

@@ -43,7 +43,7 @@ class Part(Protocol):
 
 
 class CheckpointStore(Protocol):
-    """Every worker must call both methods. An error on one is raised on all."""
+    """Every worker must call both methods. A failed read or write is raised on all."""
 
     def save(self, parts: Sequence[Part]) -> None:
         """Add a checkpoint, which counts only once it is whole."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.checkpoint import format1
 from instep.checkpoint.parts import CheckpointStore, Part, Restored, Snapshot
-from instep.errors import CheckpointError, InstepError
+from instep.errors import CheckpointError, InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
 from instep.world import World
 
@@ -36,13 +36,14 @@ class DiskStore:
         try:
             for part in parts:
                 part.save(snapshot)
+        except MismatchError:  # Every worker has it already, and some are in another call.
+            raise
         except InstepError as error:
             own = error
         workers = self._world.group.gather_or_raise("checkpoint", own)
         self._serial += 1
-        self._folder.on_writers(
-            "checkpoint", lambda: self._directory.add(self._serial, snapshot, workers)
-        )
+        add = self._directory.add
+        self._folder.on_writers("checkpoint", lambda: add(self._serial, snapshot, workers))
 
     def load(self, parts: Sequence[Part]) -> bool:
         checkpoint, world = self._newest(), self._world

@@ -76,9 +76,8 @@ def predict(run_dir: Path, images: tuple[Path, ...], as_csv: bool) -> None:
         else:
             if not done:
                 print(f"{'probability':>11}  {'class':<20}  file")
-            print(
-                f"{found.probability:11.1%}  {printable(found.name):<20}  {printable(found.path)}"
-            )
+            name, path = printable(found.name), printable(found.path)
+            print(f"{found.probability:11.1%}  {name:<20}  {path}")
         done += 1
     if not done and not failed:
         raise DataError(f"There is no image in {', '.join(map(str, images))}.")

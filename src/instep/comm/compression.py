@@ -46,9 +46,8 @@ class Compressor:
             part.sub_(decode(sent, kind, len(part)))
         mine, lengths = parts[channel.index], [len(sent) for sent in outgoing]
         incoming = channel.all_to_all(outgoing, [lengths[channel.index]] * channel.size)
-        total = torch.stack(
-            [decode(part, kind, len(mine)) for part in incoming.tensor_split(channel.size)]
-        ).sum(0)
+        theirs = [decode(part, kind, len(mine)) for part in incoming.tensor_split(channel.size)]
+        total = torch.stack(theirs).sum(0)
         result = encode(total, kind)
         mine.add_(total - decode(result, kind, len(mine)))
         results = channel.all_to_all([result] * channel.size, lengths).split(lengths)

@@ -127,7 +127,7 @@ class Group:
         return outcomes
 
     def require_same(self, call: str, facts: Mapping[str, Any]) -> None:
-        require_same(self.gather(call, dict(facts)))
+        require_same(dict(zip(self.members, self.gather(call, dict(facts)), strict=True)))
 
     def _gather_bytes(self, data: bytes) -> list[bytes]:
         def exchange(part: bytes, length: int) -> list[bytes]:
@@ -180,14 +180,14 @@ class Group:
         return all(self.gather("connecting", wanted))
 
 
-def require_same(facts: Sequence[Mapping[str, Any]]) -> None:
-    """Raise an error that names the first fact in which a worker differs from worker 0."""
-    for rank, theirs in enumerate(facts):
-        if found := first_difference(facts[0], theirs):
+def require_same(facts: Mapping[int, Mapping[str, Any]]) -> None:
+    """Raise an error that names the first fact in which a worker differs from the lowest rank."""
+    for rank, theirs in facts.items():
+        if found := first_difference(facts[min(facts)], theirs):
             name, first, other = found
             raise MismatchError(
-                f"The workers differ in {name}: {first} on worker 0, but {other} on worker "
-                f"{rank}. Give every worker the same; instep does the splitting."
+                f"The workers differ in {name}: {first} on worker {min(facts)}, but {other} on "
+                f"worker {rank}. Give every worker the same; instep does the splitting."
             )
 
 

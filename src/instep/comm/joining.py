@@ -106,7 +106,7 @@ def _host_names(resources: list[Resources], addresses: list[str]) -> list[str]:
 
 
 def _choose_device(transport: Transport, infos: list[WorkerInfo], workers: list[Resources]) -> None:
-    require_same([{"their kind of device": info["device"]} for info in infos])
+    require_same({r: {"their kind of device": info["device"]} for r, info in enumerate(infos)})
     if infos[0]["device"] == "cpu":
         return
     indices = [info["gpu"] for info in infos]

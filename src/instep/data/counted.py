@@ -16,16 +16,18 @@ from instep.world import World
 
 
 class CountedSource(ABC):
-    def __init__(self, world: World, loader: Loader, training: bool, least: int) -> None:
+    def __init__(self, world: World, loader: Loader, training: bool, min_samples: int) -> None:
         self._world, self._loader, self._training = world, loader, training
         self._rng = rng.ForkedRng(world.device)
         micro_batch = loader.micro_batch
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
-        self._split = Splitter(micro_batch, world.size, world.rank, least, rotates=not training)
+        self._split = Splitter(
+            micro_batch, world.size, world.rank, min_samples, rotates=not training
+        )
         #: Batches that the loop has taken. Those that are only prefetched do not count.
         self._taken = 0
-        self.rewind()
+        self.next_epoch()
 
     @abstractmethod
     def _load(self, skip: int) -> Iterator[LocalBatch]:
@@ -60,7 +62,7 @@ class CountedSource(ABC):
     def put_back(self) -> None:
         self._taken -= 1
 
-    def rewind(self) -> None:
+    def next_epoch(self) -> None:
         self._taken = 0
 
     def join(self, outputs: list[tuple[int, Any]]) -> Any:

@@ -62,11 +62,11 @@ class IndexedSource(CountedSource):
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
         self._loader.prepared.setdefault("seeds", rng.SampleSeeds())
-        load = _Samples(self._loader, self._indices, self._seed, rng.ForkedRng(CPU))
+        load = _Samples(self._loader.for_processes(), self._indices, self._seed, rng.ForkedRng(CPU))
         return load_ahead(load, self._plans(skip), self._loader.num_workers, self._world.device)
 
-    def rewind(self) -> None:
-        super().rewind()
+    def next_epoch(self) -> None:
+        super().next_epoch()
         self._digest = None
         #: The states of the samplers' own generators at the start of the epoch.
         self._sampler_states = [each.get_state() for each in self._loader.generators()]

@@ -1,5 +1,6 @@
 """`Loader`: a description of the batches, with no mention of a rank."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, NoReturn
 
@@ -142,6 +143,12 @@ class Loader:
             if self.batch_sampler is None:
                 return _plain(samplers[0])
             return [indices for batch in self.batch_sampler if (indices := _plain(batch))]
+
+    def for_processes(self) -> "Loader":
+        """Without what loading does not need, which might not pickle where processes spawn."""
+        bare = copy.copy(self)
+        bare.sampler = bare.batch_sampler = bare.batch_transform = None
+        return bare
 
     def facts(self) -> dict[str, Any]:
         """What must be equal on all workers, and over a resume."""

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from instep.errors import DataError, UsageError
 
+_CONTAINERS = (tuple, list, dict, OrderedDict, defaultdict, deque)
 _STACKED = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float)
 
 
@@ -81,7 +82,7 @@ def flatten(value: Any) -> tuple[list[Any], Hashable]:
     """What is inside nested tuples, lists and dicts, and a key for the way they are nested."""
     if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
         return list(value), tuple  # The usual batch, which a captured step flattens each time.
-    if not isinstance(value, tuple | list | dict):
+    if type(value) not in _CONTAINERS and not hasattr(value, "_fields"):
         return [value], None
     items = value.items() if isinstance(value, dict) else enumerate(value)
     parts = [(key, *flatten(item)) for key, item in items]

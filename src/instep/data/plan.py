@@ -37,17 +37,17 @@ def steps_in_epoch(samples: int, global_batch: int, drop_last: bool) -> int:
 
 
 @lru_cache(maxsize=1024)
-def cut(samples: int, micro_batch: int | None, workers: int, least: int = 1) -> list[range]:
+def cut(samples: int, micro_batch: int | None, workers: int, min_samples: int = 1) -> list[range]:
     """The micro-batches of one global batch, as ranges of its rows. None is empty.
 
     With `micro_batch` the cut ignores `workers`. It is even, so 33 samples at 32 give 17 and 16
     and leave no sample alone with a BatchNorm. Without, each worker gets one micro-batch, of at
-    least `least` samples where the batch has that many.
+    least `min_samples` samples where the batch has that many.
     """
     if micro_batch is not None:
         count = -(-samples // micro_batch)
     else:
-        count = min(workers, samples, max(1, samples // least))
+        count = min(workers, samples, max(1, samples // min_samples))
     return [part(samples, count, index) for index in range(count)]
 
 
@@ -57,12 +57,12 @@ class Splitter(NamedTuple):
     micro_batch: int | None
     workers: int
     rank: int
-    least: int = 1
+    min_samples: int = 1
     #: Rotate the ranks from batch to batch, so that small batches still occupy all workers.
     rotates: bool = False
 
     def __call__(self, number: int, position: int, rows: Sequence[Any]) -> LocalBatch:
-        spans = cut(len(rows), self.micro_batch, self.workers, self.least)
+        spans = cut(len(rows), self.micro_batch, self.workers, self.min_samples)
         rank = (self.rank - number * len(spans)) % self.workers if self.rotates else self.rank
         mine = []
         for index in part(len(spans), self.workers, rank):

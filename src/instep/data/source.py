@@ -13,7 +13,7 @@ from instep.world import World
 
 
 class Source(Part, Protocol):
-    """The position is the source's own, and a part of each checkpoint. Its form may be any."""
+    """The position is the source's own, and a part of each checkpoint. The loop never reads it."""
 
     def begin(self, epoch: int) -> str | None:
         """Fix an epoch's order. Returns a digest of it, if the workers must compare theirs."""
@@ -24,17 +24,17 @@ class Source(Part, Protocol):
     def put_back(self) -> None:
         """Move the position before the last batch, which was not trained on."""
 
-    def rewind(self) -> None:
+    def next_epoch(self) -> None:
         """Move the position to the start of the next epoch."""
 
     def join(self, outputs: list[tuple[int, Any]]) -> Any:
         """All workers' outputs, each with its micro-batch's position, in the data set's order."""
 
 
-def make_source(world: World, loader: Loader, training: bool, least: int = 1) -> Source:
+def make_source(world: World, loader: Loader, training: bool, min_samples: int = 1) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
-        return stream(world, loader, training, least)
+        return stream(world, loader, training, min_samples)
     indexed = TensorSource if resident_tensors(loader) else IndexedSource
-    return indexed(world, loader, training, least)
+    return indexed(world, loader, training, min_samples)

@@ -26,11 +26,11 @@ class StreamSource(CountedSource):
         loader = self._loader
         if hasattr(loader.dataset, "set_epoch"):
             loader.dataset.set_epoch(self._epoch)
-        read = _Reader(loader, self._seed, shard, rows, split, rng.ForkedRng(CPU))
+        read = _Reader(loader.for_processes(), self._seed, shard, rows, split, rng.ForkedRng(CPU))
         # One process, because several would each repeat a stream that does not split itself.
         batches = load_ahead(read, count(skip), min(1, loader.num_workers), self._world.device)
-        least = rows if loader.drop_last and self._training else 1
-        return takewhile(lambda batch: batch.global_samples >= least, batches)
+        min_samples = rows if loader.drop_last and self._training else 1
+        return takewhile(lambda batch: batch.global_samples >= min_samples, batches)
 
 
 class ShardedStreamSource(StreamSource):
@@ -72,7 +72,7 @@ class ShardedStreamSource(StreamSource):
     def load(self, restored: Restored) -> None:
         super().load(restored)
         if restored.resized and self._taken:
-            self.rewind()
+            self.next_epoch()
             self._world.note(
                 "a sharded stream splits otherwise on this many workers, so the epoch starts "
                 "again, and some of its samples are seen twice."

@@ -38,7 +38,7 @@ class TensorSource(IndexedSource):
             tensors = self._loader.prepared.setdefault(device, DeviceCopies(device)).of(tensors)
         rows = (rows if subset is None else subset[rows]).to(tensors[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
-        row_bytes = sum(tensor[0].nbytes for tensor in tensors)
+        row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in tensors)
         steps = min(_BLOCK_STEPS, _BLOCK_BYTES // max(1, row_bytes * self._bounds[:2][-1]))
         # A micro-batch's alignment in memory can change a kernel's bits. Exact mode gives each its
         # own allocation, and otherwise a resume starts at the same block as the first time.

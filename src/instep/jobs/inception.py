@@ -60,9 +60,8 @@ def train(options: Options) -> None:
         if validation:
             training.validate(trainer, validation, f"epoch {epoch.index + 1}")
     if validation:
-        training.evaluate_final(
-            run, trainer, validation, classifier.classes, validation.dataset.pixels
-        )
+        pixels_of = validation.dataset.pixels
+        training.evaluate_final(run, trainer, validation, classifier.classes, pixels_of)
 
     summary = run.report()
     run.world.print(f"{summary['samples_per_second']:.2f} images/s")

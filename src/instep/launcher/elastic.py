@@ -24,12 +24,8 @@ from instep.topology import Address
 
 _JOIN_SECONDS = 600
 # With torch's defaults a survivor waits about 49 s before it goes on alone.
-_TIMING: dict[str, Any] = {
-    "join_timeout": _JOIN_SECONDS,
-    "last_call_timeout": 2,
-    "keep_alive_interval": 1,
-    "keep_alive_max_attempt": 4,
-}
+_TIMING: dict[str, Any] = {"join_timeout": _JOIN_SECONDS, "last_call_timeout": 2}
+_TIMING |= {"keep_alive_interval": 1, "keep_alive_max_attempt": 4}
 # How long workers get to save when the job is about to change size.
 _SAVE_SECONDS = 120
 

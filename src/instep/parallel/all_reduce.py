@@ -10,8 +10,8 @@ from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.plan import LocalBatch
 from instep.means import Sums
 from instep.parallel.flat import Layout
+from instep.parallel.flat_reducers import BucketReducer, CompressedReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
-from instep.parallel.reducers import BucketReducer, CompressedReducer, TreeReducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums
 from instep.world import World

@@ -97,7 +97,7 @@ class FlatBuffer:
     def read(self) -> list[float]:
         """A number that is finite if the gradient and deltas are, and then the rest of the header.
 
-        This is the step's one wait for the device.
+        The host waits for the device here.
         """
         torch.sum(self._checked, 0, keepdim=True, out=self._check)
         return self._header.tolist()

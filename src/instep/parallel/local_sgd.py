@@ -13,14 +13,14 @@ from instep.comm.group import Group
 from instep.data.plan import LocalBatch
 from instep.parallel.buffers import Buffers, SavedBuffers
 from instep.parallel.flat import Layout, flat_dtype
+from instep.parallel.flat_reducers import BucketReducer
 from instep.parallel.reducer import BufferSizes, Reducer
-from instep.parallel.reducers import BucketReducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums
 from instep.world import World
 
 if TYPE_CHECKING:
-    from instep.parallel.settings import DiLoCo
+    from instep.parallel.sync import DiLoCo
 
 
 class LocalSgdStrategy:
@@ -33,7 +33,7 @@ class LocalSgdStrategy:
         self.replica = Group(transport, replicas)
         # One worker of each replica crosses the link, and then sends to its neighbours.
         self._leaders = [replica[0] for replica in replicas]
-        self._several = len(replicas) > 1
+        self._has_peers = len(replicas) > 1
         across = world.group
         if len(replicas) < world.size:
             others = [[rank] for rank in ranks if rank not in self._leaders]
@@ -42,14 +42,18 @@ class LocalSgdStrategy:
         self._buffers, self._dtype = Buffers.of(state.model), flat_dtype(state.parameters)
         #: The round's first weights, and the running statistics after them.
         self._start = self._read()
-        self._stepped = sum(view.numel() for view in self._views()[: len(state.parameters)])
-        self._velocity = torch.zeros_like(self._start[: self._stepped * bool(settings.momentum)])
+        self._parameter_count = sum(view.numel() for view in self._views()[: len(state.parameters)])
+        self._velocity = torch.zeros_like(
+            self._start[: self._parameter_count * bool(settings.momentum)]
+        )
         purpose = ("round", self._dtype, len(self._start))
-        self._link, self._neighbours = across.channel(purpose), self.replica.channel(purpose)
+        self._inter_host, self._intra_host = across.channel(purpose), self.replica.channel(purpose)
         self._compressor = None
-        if settings.compress and self._several:
+        if settings.compress and self._has_peers:
             link = across.network_channel((settings.compress, *purpose))
-            self._compressor = Compressor(settings.compress, link, self._start[: self._stepped])
+            self._compressor = Compressor(
+                settings.compress, link, self._start[: self._parameter_count]
+            )
         self._count, self._passes = 0.0, 0
         self._unshared_sums: list[means.Sums] = []
         self._dropped_round = False
@@ -62,7 +66,7 @@ class LocalSgdStrategy:
         return BucketReducer(self.replica, Layout(parameters, *buffers))
 
     def first_micro_batch(self, batch: LocalBatch) -> int | None:
-        if not self._several:
+        if not self._has_peers:
             return 0
         leads = self.replica.index == 0 and batch.micro_batches
         return batch.micro_batches[0].number if leads else None
@@ -70,7 +74,7 @@ class LocalSgdStrategy:
     def end_pass(self, sums: means.Sums, applied: bool) -> None:
         self._count += sums["loss"][1] if applied else 0
         self._passes += 1
-        if self._several:
+        if self._has_peers:
             self._unshared_sums.append(sums)
         else:
             self._on_sums(sums)
@@ -83,15 +87,15 @@ class LocalSgdStrategy:
     def requests_due(self, mine: int, received: int) -> int:
         # A replica's gradient does not reach the others, so the watchdog's connection serves.
         watchdog = self._world.job.watchdog
-        return watchdog.schedule(mine) if watchdog and self._several else received
+        return watchdog.schedule(mine) if watchdog and self._has_peers else received
 
     @contextmanager
     def averaged(self, call: str) -> Iterator[None]:
-        if not self._passes or not self._several:
+        if not self._passes or not self._has_peers:
             yield
             return
         own, buffers = self._read(), SavedBuffers(self._buffers.counters + self._buffers.others)
-        self._write(self._start - self._mean_drift(call, None))
+        self._write(self._start - self._mean_delta(call, None))
         try:
             yield
         finally:
@@ -107,16 +111,16 @@ class LocalSgdStrategy:
     def _end_round(self, call: str) -> None:
         if not self._passes:
             return
-        drift = self._mean_drift(call, self._compressor)
-        outer, momentum = drift[: self._stepped], self._settings.momentum
+        delta = self._mean_delta(call, self._compressor)
+        outer, momentum = delta[: self._parameter_count], self._settings.momentum
         if momentum:
             self._velocity.mul_(momentum).add_(outer)
             outer.add_(self._velocity, alpha=momentum)
         outer.mul_(self._settings.lr)
-        self._write(self._start - drift)
+        self._write(self._start - delta)
         self._start, self._count, self._passes = self._read(), 0.0, 0
 
-    def _mean_drift(self, call: str, compressor: Compressor | None) -> torch.Tensor:
+    def _mean_delta(self, call: str, compressor: Compressor | None) -> torch.Tensor:
         """How far the replicas have moved this round. Unaveraged buffers become worker 0's."""
         world, unaveraged = self._world, self._buffers.counters + self._buffers.others
         leads = world.rank in self._leaders
@@ -128,15 +132,15 @@ class LocalSgdStrategy:
             for slot, value in zip(unaveraged, values[0], strict=True):
                 slot.put(value)
             share = self._count / sum(counts) if sum(counts) and leads else 0
-            drift = (self._start - self._read()).mul_(share)
+            delta = (self._start - self._read()).mul_(share)
             if compressor and leads:
-                compressor.sum(drift[: self._stepped])
-            rest = drift[self._stepped :] if compressor else drift
-            for channel, part in ((self._link, rest), (self._neighbours, drift)):
+                compressor.sum(delta[: self._parameter_count])
+            rest = delta[self._parameter_count :] if compressor else delta
+            for channel, part in ((self._inter_host, rest), (self._intra_host, delta)):
                 if len(part):
                     channel.start_sum(part)
                     channel.wait()
-        return drift
+        return delta
 
     def _share_sums(self, by_replica: Sequence[list[means.Sums]]) -> None:
         for first, *others in zip(*by_replica, strict=True):
@@ -166,8 +170,8 @@ class LocalSgdStrategy:
         outer = {"start": self._start, "velocity": self._velocity, "passes": self._passes}
         snapshot.shared["round"] = outer
         with self.averaged("checkpoint"):
-            self._state.save_shared(snapshot, copy=self._several)
-        if self._several and self.replica.index == 0:
+            self._state.save_shared(snapshot, copy=self._has_peers)
+        if self._has_peers and self.replica.index == 0:
             snapshot.own["replica"] = self._state.state_dict()
 
     def load(self, restored: Restored) -> None:
@@ -179,7 +183,7 @@ class LocalSgdStrategy:
                 f"the run had {before} replicas and now has {now}, so it starts a round from "
                 "their average."
             )
-        elif self._several:
+        elif self._has_peers:
             replica = restored.workers[self.replica.members[0]].get("replica", replica)
         self._state.load(restored, replica)
         self._start = self._read()

@@ -73,4 +73,5 @@ class Reducer(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], own: bool) -> None:
+        """Unless it is `own`, another worker saved the state."""

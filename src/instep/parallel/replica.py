@@ -19,6 +19,8 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
 
 
 class ReplicaState:
+    """Format 1 calls the extra parameters "loose", and the record of freezing "thawing"."""
+
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], precision: Any) -> None:
         self.model, self._optimizers, self._precision = model, optimizers, precision
         own = dict.fromkeys(model.parameters())

@@ -70,7 +70,7 @@ class Requests:
             yield
         finally:
             # A scheduler may signal twice, and the late one must not look like a failure.
-            for number in numbers[:1] if self._agreed & TERMINATE else numbers:
+            for number in numbers[:1] if (self._agreed | self._received) & TERMINATE else numbers:
                 signal.signal(number, previous[number] or signal.SIG_DFL)
 
     def _on_signal(self, number: int, _: object) -> None:

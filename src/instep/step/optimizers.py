@@ -48,9 +48,9 @@ class Optimizers:
 
     def prepare(self, choice: Choice) -> Trained:
         """Call it whenever `parameters` has changed."""
-        self._trained[choice] = list(dict.fromkeys(self.parameters(choice)))
-        if not self._trained[choice]:
+        if not self.parameters(choice):
             raise UsageError("No parameter requires a gradient, so there is nothing to train.")
+        self._trained[choice] = list(dict.fromkeys(self.parameters(choice)))
         for parameter in self._candidates(choice):
             parameter.grad = None  # One that was just frozen would keep its last gradient.
         return Trained(self._model, self._trained[choice], only_these=choice != self.all)

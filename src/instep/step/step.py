@@ -150,19 +150,21 @@ class Step:
             trained = self._optimizers.prepare(choice)
             buffers = BufferMerger(trained.model, self._strategy.replica)
             reducer = self._strategy.make_reducer(trained.parameters, buffers.sizes)
-            if state := self._reducer_states().get(choice):
-                reducer.load_state_dict(state)
+            if setup:
+                reducer.load_state_dict(setup.reducer.state_dict(), own=True)
+            elif choice in self._restored:
+                reducer.load_state_dict(self._restored.pop(choice), self._own_states)
             ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
             self._setups[choice] = _Setup(ids, dtype, self._make_loss(trained), reducer, buffers)
         return self._setups[choice]
 
-    def _reducer_states(self) -> dict[Choice, dict[str, Any]]:
-        return self._restored | {c: each.reducer.state_dict() for c, each in self._setups.items()}
-
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared["steps"], snapshot.own["passes"] = self.count, self._reducer_states()
+        made = {choice: setup.reducer.state_dict() for choice, setup in self._setups.items()}
+        snapshot.shared["steps"], snapshot.own["passes"] = self.count, self._restored | made
 
     def load(self, restored: Restored) -> None:
-        self.count, self._restored = restored.shared["steps"], restored.own["passes"]
-        for state in self._restored.values() if restored.resized else ():
-            state.pop("residual", None)  # Compression's error belongs to one worker's share.
+        # A replica's reducers must agree, also where it is made of other workers than before.
+        self._own_states = not restored.resized and restored.manifest["replicas"] == 1
+        leader = 0 if restored.resized else self._strategy.replica.members[0]
+        source = restored.own if self._own_states else restored.workers[leader]
+        self.count, self._restored = restored.shared["steps"], source["passes"]

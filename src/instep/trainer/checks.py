@@ -14,7 +14,7 @@ from instep.data.loader import Loader
 from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
 from instep.parallel.replica import parameters_of
-from instep.parallel.settings import AllReduce, DiLoCo, check_sync, sync_notes
+from instep.parallel.sync import AllReduce, DiLoCo, check_sync, sync_notes
 from instep.weights import plain_name
 from instep.world import World
 

@@ -172,7 +172,7 @@ class Loop:
 
     def _next_epoch(self) -> None:
         self._epoch, self._is_saved = self._epoch + 1, False
-        self.source.rewind()
+        self.source.next_epoch()
 
     def _note_skipping(self) -> None:
         if not self._exhausted and not self._has_skipped:

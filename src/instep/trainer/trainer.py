@@ -20,7 +20,7 @@ from instep.data.source import make_source
 from instep.errors import InstepError, UsageError, whole_number
 from instep.parallel.replica import ReplicaState
 from instep.parallel.requests import Requests, SaveSchedule
-from instep.parallel.settings import AllReduce, DiLoCo, make_strategy
+from instep.parallel.sync import AllReduce, DiLoCo, make_strategy
 from instep.step.capture import CapturedLoss
 from instep.step.losses import CompiledLoss, EagerLoss, Loss, LossFunction, Trained
 from instep.step.optimizers import Optimizers
@@ -105,28 +105,28 @@ class Trainer:
 
         self.world, self.model, self.loader = world, model, loader
         self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
-        self._precision = scaler = Precision(precision, world.device)
+        self._precision = mixed = Precision(precision, world.device)
         schedule, user_state = SaveSchedule(checkpoint_every), UserState(state or {})
-        source = make_source(world, loader, training=True, least=1 + checks.has_batch_norm(model))
+        source = make_source(world, loader, True, min_samples=1 + checks.has_batch_norm(model))
 
         def make_loss(trained: Trained) -> Loss:
             if capture:
-                return CapturedLoss(world, trained, scaler)
-            return (CompiledLoss if compile else EagerLoss)(trained, scaler)
+                return CapturedLoss(world, trained, mixed)
+            return (CompiledLoss if compile else EagerLoss)(trained, mixed)
 
         self._folder = folder = RunFolder(world, run_dir)
         self._log = log = MetricsLog(folder, trackers if world.is_main else ())
         self._meter = meter = Meter(world)
         self._results = results = Results(world, model, folder, log, meter)
-        replica = ReplicaState(model, optimizers, scaler)
-        self._strategy = strategy = make_strategy(sync, world, replica, log.add_means)
+        held = ReplicaState(model, optimizers, mixed)
+        self._strategy = strategy = make_strategy(sync, world, held, log.add_means)
         self._requests = requests = Requests(world, strategy, schedule)
         skips = on_nonfinite == "skip"
         self._step = step = Step(
-            world, self._optimizers, make_loss, scaler, strategy, requests, log, meter, skips
+            world, self._optimizers, make_loss, mixed, strategy, requests, log, meter, skips
         )
         # The strategy's save is a collective, so no part that can fail comes before it. The log
-        # is last because its load writes, which must wait until the checkpoint has been accepted.
+        # is late because its load writes, which must wait until the checkpoint has been accepted.
         parts: list[Part] = [Settings(world, facts), strategy, step, source, user_state]
         parts += [RngState(world.device), results, meter, log]
         store, monitor = make_store(world, folder), Monitor(world, folder, log, meter, progress)
@@ -162,7 +162,8 @@ class Trainer:
         self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
     ) -> torch.Tensor:
         """`backward`, then `update`. Returns the global batch's mean loss."""
-        if type(self) is not Trainer:  # A subclass may have overridden either half.
+        halves = getattr(self.backward, "__func__", None), getattr(self.update, "__func__", None)
+        if halves != _HALVES:  # The user has overridden or patched one of them.
             loss = self.backward(batch, loss_fn=loss_fn, optimizer=optimizer)
             self.update()
             return loss
@@ -254,3 +255,6 @@ class Trainer:
         paused, averaged = self._meter.paused("evaluating"), self._strategy.averaged(call)
         with paused, self._requests.cancelled_on_error(), averaged, self._precision.autocast():
             yield self.model if model is None else model
+
+
+_HALVES = (Trainer.backward, Trainer.update)

@@ -55,9 +55,8 @@ def _obtain(
         raise instep.DataError(f"--data takes a folder, and {root} is a file. Unpack it first.")
     with world.main_first():
         if not _find(root, files, places):
-            advice = (
-                f"Put {', '.join(files)} into {root / _USUAL_PLACES[name]}, or pass --data DIR."
-            )
+            usual = root / _USUAL_PLACES[name]
+            advice = f"Put {', '.join(files)} into {usual}, or pass --data DIR."
             _download(name, root, advice, lambda: _find(root, files, places))
     return _find(root, files, places)
 

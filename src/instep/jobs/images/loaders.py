@@ -48,9 +48,8 @@ def from_listing(
     # A CPU worker's cores are better spent on the model.
     spare = (os.cpu_count() or 1) // world.local_size - 1 if world.device.type == "cuda" else 0
     common = {"num_workers": max(0, min(8, spare)), "batch_transform": classifier.normalise_batch}
-    train = run.loader(
-        Images(listing.root, listing.train, classifier, True), batch_norm=True, **common
-    )
+    images = Images(listing.root, listing.train, classifier, True)
+    train = run.loader(images, batch_norm=True, **common)
     validation = Images(listing.root, listing.validation, classifier, False)
     world.print(
         f"{len(listing.classes)} classes, {len(listing.train):,} images to train on and "

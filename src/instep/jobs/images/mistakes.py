@@ -30,13 +30,9 @@ def write(
         "classes": list(classes),
         "confusion": [[*pair, count] for pair, count in sorted(pairs.items())],
         "worst": [
-            {
-                "label": int(labels[index]),
-                "guess": int(guesses[index]),
-                "probability": confidences[index].nan_to_num().item(),
-                "png": _thumbnail(pixels_of(index)),
-            }
-            for index in worst
+            {"label": int(labels[i]), "guess": int(guesses[i]), "png": _thumbnail(pixels_of(i))}
+            | {"probability": confidences[i].nan_to_num().item()}
+            for i in worst
         ],
     }
     partial = path.with_name(f".{path.name}.partial")

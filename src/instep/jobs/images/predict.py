@@ -1,7 +1,6 @@
 """`instep predict`: an image job's model, on files and folders."""
 
 import json
-import os
 import pickle
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -61,7 +60,8 @@ def predict(run_dir: Path, places: Sequence[Path]) -> Iterator[Prediction | inst
     classifier, model = load(run_dir)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device)
-    files = ((path, place.is_dir()) for place in places for path in _files(place))
+    listed = ((files_under(p) if p.is_dir() else [str(p)], p.is_dir()) for p in places)
+    files = ((path, in_a_folder) for paths, in_a_folder in listed for path in paths)
     while chunk := list(islice(files, _AT_ONCE)):
         read = []
         for path, in_a_folder in chunk:
@@ -77,7 +77,3 @@ def predict(run_dir: Path, places: Sequence[Path]) -> Iterator[Prediction | inst
                 best = logits.softmax(1).max(1)
             names = [classifier.classes[index] for index in best.indices.tolist()]
             yield from map(Prediction, paths, names, best.values.tolist())
-
-
-def _files(place: Path) -> Iterator[str]:
-    return files_under(place) if place.is_dir() else iter([os.fspath(place)])

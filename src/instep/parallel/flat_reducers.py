@@ -60,7 +60,7 @@ class FlatReducer(ABC):
         """A listed value rounds otherwise than an unlisted one, so the list is state too."""
         return {"listed": dict(self._header.listed)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], own: bool) -> None:
         self._header.listed = state["listed"]
 
 
@@ -117,10 +117,11 @@ class CompressedReducer(FlatReducer):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"residual": self._compressor.residual}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if "residual" in state and state["residual"].shape == self._compressor.residual.shape:
-            self._compressor.residual.copy_(state["residual"])
+    def load_state_dict(self, state: dict[str, Any], own: bool) -> None:
+        super().load_state_dict(state, own)
+        residual = self._compressor.residual  # The rounding error of one worker's share.
+        if own and "residual" in state and state["residual"].shape == residual.shape:
+            residual.copy_(state["residual"])
 
 
 class TreeReducer(FlatReducer):
