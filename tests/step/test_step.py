@@ -1,5 +1,7 @@
 """The weights after training, against a plain one-process loop in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,7 +132,7 @@ class Heads(nn.Module):
         return outputs
 
 
-# At 800 each layer is a bucket of its own, and leaves while the backward pass goes on.
+# At 800 each layer is a bucket of its own, and the unused one holds up the others.
 @pytest.mark.parametrize(("workers", "width"), [(1, 800), (2, 8), (2, 800), (3, 8), slow(3, 800)])
 def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, width):
     data = TensorDataset(*points(18).tensors, torch.arange(18) == 11)
@@ -140,6 +142,26 @@ def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, 
 
     trained = matches_plain_loop(workers, lambda: Heads(width), loss_fn, data, 6)
     assert torch.equal(trained["unused.weight"], Heads(width).unused.weight)
+
+
+def test_buckets_leave_during_a_workers_last_backward_pass_and_no_earlier(transport):
+    def make():
+        return nn.Sequential(mlp(outputs=800), mlp(inputs=800, hidden=800))
+
+    def work(world):
+        model, events = make(), []
+        model[0][0].weight.register_hook(lambda _: events.append("a pass ends"))
+        loader = instep.Loader(points(8), 8, micro_batch=2)
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
+        channel = type(world.group.channel("any"))
+        send = channel.start_sum
+        with mock.patch.object(channel, "start_sum", lambda *a: (events.append("sent"), send(*a))):
+            return train(trainer), events
+
+    model, results = make(), on_all(2, work)
+    expected = plain_loop(model, sgd(model), cross_entropy, in_order(points(8), 8))
+    assert_close([weights for weights, _ in results], expected)
+    assert results[0][1] == ["a pass ends", "sent", "a pass ends", "sent"]
 
 
 def test_channels_last_tied_frozen_sparse_and_checkpointed_parameters():
