@@ -107,11 +107,11 @@ def run(*command, status=0, env=None):
     return Running(*command, env=env).finish(status)
 
 
-def wait_until(condition, seconds=60, explain=lambda: "the condition never held"):
+def wait_until(condition, seconds=60, explain=lambda: "the condition never held", pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, explain()
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def on_all(workers, function, *args, **init):

@@ -1,9 +1,12 @@
 """Small models and data in float64, and the plain PyTorch loop that instep is held to."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
+
+sizes = pytest.mark.parametrize("workers", [1, 2, 3])
 
 
 def mlp(seed=0, inputs=6, outputs=3, hidden=8):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.checkpoint import checkpoint
 
 from instep import internals
 from tests.reference import cross_entropy, mlp, points
@@ -81,6 +82,18 @@ def test_the_persistent_buffers_are_those_of_the_state_dict():
     module.register_buffer("cache", torch.ones(1), persistent=False)
     module.register_buffer("absent", None)
     assert internals.persistent_buffers(module) == list(module.state_dict())
+
+
+def test_a_graph_shows_what_it_saved_but_never_runs_a_checkpointed_function_again():
+    calls, logits = [], torch.zeros(3, 2, requires_grad=True)
+
+    def loss(logits):
+        calls.append(None)
+        return nn.functional.cross_entropy(logits, torch.tensor([0, -100, 1]))
+
+    assert internals.saved(loss(logits).grad_fn, "total_weight") == 2
+    node = checkpoint(loss, logits, use_reentrant=False).grad_fn
+    assert internals.saved(node, "total_weight") is None and len(calls) == 2
 
 
 def test_a_tensors_version_rises_with_a_change_in_place():

@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from instep.carry import carried as carried
     from instep.data.loader import Loader as Loader
     from instep.errors import CheckpointError as CheckpointError
     from instep.errors import DataError as DataError
@@ -27,8 +28,10 @@ if TYPE_CHECKING:
     from instep.errors import WorkerError as WorkerError
     from instep.evaluation import evaluate as evaluate
     from instep.evaluation import predict as predict
+    from instep.global_loss import GlobalLoss as GlobalLoss
     from instep.launcher.function import launch as launch
     from instep.means import Mean as Mean
+    from instep.means import Sum as Sum
     from instep.parallel.sync import AllReduce as AllReduce
     from instep.parallel.sync import DiLoCo as DiLoCo
     from instep.parallel.sync import LocalSGD as LocalSGD
@@ -39,12 +42,14 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the command line and the launcher never import torch.
 _NAMES = {
+    "carry": "carried",
     "data.loader": "Loader",
     "errors": "CheckpointError DataError InstepError MismatchError NonFiniteError UsageError "
     "WorkerError",
     "evaluation": "evaluate predict",
+    "global_loss": "GlobalLoss",
     "launcher.function": "launch",
-    "means": "Mean",
+    "means": "Mean Sum",
     "parallel.sync": "AllReduce DiLoCo LocalSGD",
     "trainer.trainer": "Trainer",
     "weights": "fingerprint",

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 
@@ -56,6 +57,13 @@ class JobFailed(WorkerError):
         return self.verdict.text
 
 
+class Origin(NamedTuple):
+    """Where an exception was first raised. Its copies on other workers have it as an attribute."""
+
+    rank: int
+    description: str
+
+
 def notice(text: str) -> None:
     # One write, so that lines from several workers do not mix.
     sys.stderr.write(f"instep: {text}\n")
@@ -67,6 +75,14 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return operator.index(value)
+
+
+def name_some(names: Iterable[str]) -> str:
+    """'a', 'a, b and c', or for many the first few and a count."""
+    first, *rest = names
+    if len(rest) > 3:
+        return f"{', '.join([first, *rest[:2]])} and {len(rest) - 2} more"
+    return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
 
 
 def name_workers(ranks: list[int]) -> str:

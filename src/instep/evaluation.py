@@ -3,25 +3,51 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import count, islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from instep import rng
+from instep import carry, means, rng
+from instep.comm import failures
 from instep.data import nested
 from instep.data.loader import Loader, require_loader
-from instep.data.plan import MicroBatch
-from instep.data.source import Source, make_source
-from instep.errors import DataError, UsageError
-from instep.means import refuse_model_output, weigh
+from instep.data.plan import LocalBatch, MicroBatch
+from instep.data.source import make_source
+from instep.errors import DataError, InstepError, MismatchError, UsageError, whole_number
+from instep.global_loss import GlobalLoss, gather_rows, joined
+from instep.parallel import drift
 from instep.parallel.buffers import Buffers, SavedBuffers
 from instep.world import World
 
 BatchFunction = Callable[[Any, Any], Any]
+
+
+def evaluate(
+    world: World, model: nn.Module, fn: BatchFunction, loader: Loader, *, batches: int | None = None
+) -> dict[str, float]:
+    """The means of the values in the dict that `fn(model, batch)` returns.
+
+    A scalar is a mean over the batch's samples, a tensor with dimensions counts each element
+    once, `Mean` states its count, and a `Sum` gives a total. A value whose counts add up to 0 is
+    NaN. A `GlobalLoss` is taken on each of the loader's global batches. With `batches`, only that
+    many of them are read. The model runs in eval mode without gradients. Every worker must call
+    it, and all get the same result.
+    """
+    return Evaluation(world, model).evaluate(fn, loader, batches)
+
+
+def predict(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) -> Any:
+    """The outputs of `fn(model, batch)`, joined in data set order, on the CPU.
+
+    An output is a tensor, a list, or a tuple or dict of them. A sharded stream's come worker by
+    worker. Every worker must call it, and all get the same result.
+    """
+    return Evaluation(world, model).predict(fn, loader)
 
 
 @dataclass
@@ -32,15 +58,16 @@ class _Tally:
     count: Fraction = Fraction(0)
     #: The sum of the values that no fraction can hold: NaN or an infinity.
     beyond: float = 0.0
+    is_sum: bool = False
 
     def add(self, value: Any, name: str, samples: int) -> None:
         if isinstance(value, torch.Tensor) and value.dim():
             total, count = float(value.sum(dtype=torch.float64)), Fraction(value.numel())
             times = Fraction(1)
         else:
-            mean, weight = weigh(f"The metric {name!r}", value, samples)
+            _, (mean, weight) = means.entry("", f"The metric {name!r}", value, samples)
             total, count = float(mean), Fraction(float(weight))
-            times = count
+            times, self.is_sum = count, self.is_sum or isinstance(value, means.Sum)
         self.count += count
         if math.isfinite(total):
             self.total += Fraction(total) * times
@@ -51,83 +78,136 @@ class _Tally:
         self.total += other.total
         self.count += other.count
         self.beyond += other.beyond
+        self.is_sum |= other.is_sum
 
-    def mean(self) -> float:
-        return float(self.total / self.count) + self.beyond if self.count else math.nan
-
-
-def evaluate(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) -> dict[str, float]:
-    """The means of the values in the dict that `fn(model, batch)` returns.
-
-    A scalar is a mean over the batch's samples, a tensor with dimensions counts each element
-    once, and `Mean` states its count. A value whose counts add up to 0 is NaN. The model runs in
-    eval mode without gradients. Every worker must call it, and all get the same result.
-    """
-    tallies: dict[str, _Tally] = defaultdict(_Tally)
-    with _pass_over("evaluate", world, model, fn, loader) as (_, outputs):
-        for micro_batch, values in outputs:
-            refuse_model_output("evaluate's function", values)
-            if not isinstance(values, Mapping):
-                raise UsageError(
-                    f"evaluate's function returned a {type(values).__name__}. Return a dict, as in "
-                    '{"accuracy": model(x).argmax(1) == y}.'
-                )
-            for name, value in values.items():
-                tallies[name].add(value, name, micro_batch.samples)
-    merged: dict[str, _Tally] = defaultdict(_Tally)
-    for theirs in world.group.gather("evaluate", dict(tallies)):
-        for name, tally in theirs.items():
-            merged[name].merge(tally)
-    if not merged:
-        raise DataError("Nothing was evaluated: the loader gave no samples, or fn an empty dict.")
-    return {name: tally.mean() for name, tally in merged.items()}
+    def result(self) -> float:
+        divisor = 1 if self.is_sum else self.count
+        return float(self.total / divisor) + self.beyond if divisor else math.nan
 
 
-def predict(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) -> Any:
-    """The outputs of `fn(model, batch)`, joined in data set order, on the CPU.
+@dataclass
+class Evaluation:
+    """One pass over a loader, which leaves no trace on the training."""
 
-    An output is a tensor, a list, or a tuple or dict of them. A sharded stream's come worker by
-    worker. Every worker must call it, and all get the same result.
-    """
-    with _pass_over("predict", world, model, fn, loader) as (source, outputs):
-        mine = [(each.position, nested.map_tensors(out, _own_copy)) for each, out in outputs]
-    placed = [each for theirs in world.group.gather("predict", mine) for each in theirs]
-    if not placed:
-        raise DataError("Nothing was predicted: the loader gave no samples.")
-    return source.join(placed)
+    world: World
+    model: nn.Module
+    #: It applies to the user's function and not to loading, as in training.
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    #: The workers' copies of the model may differ by design, as a replica's moving average does.
+    may_differ: bool = False
+
+    def evaluate(self, fn: BatchFunction, loader: Loader, limit: int | None) -> dict[str, float]:
+        limit = None if limit is None else whole_number("batches", limit)
+        tallies: dict[str, _Tally] = defaultdict(_Tally)
+        outputs = self._global_outputs if isinstance(fn, GlobalLoss) else self._outputs
+        error = None
+        with self._opened("evaluate", loader, limit) as batches:
+            try:
+                for samples, values in outputs(fn, batches):
+                    _check_metrics(values)
+                    for name, value in values.items():
+                        tallies[name].add(value, name, samples)
+            except MismatchError:
+                raise
+            except InstepError as raised:
+                error = raised
+        merged: dict[str, _Tally] = defaultdict(_Tally)
+        for theirs in failures.gather_or_raise(self.world.group, "evaluate", dict(tallies), error):
+            for name, tally in theirs.items():
+                merged[name].merge(tally)
+        if not merged:
+            raise DataError(
+                "Nothing was evaluated: the loader gave no samples, or fn an empty dict."
+            )
+        return {name: tally.result() for name, tally in merged.items()}
+
+    def predict(self, fn: BatchFunction, loader: Loader) -> Any:
+        mine, error = [], None
+        with self._opened("predict", loader, None) as batches:
+            try:
+                for each in (each for batch in batches for each in _filled(batch)):
+                    mine.append((each.position, nested.map_tensors(self._call(fn, each), _to_cpu)))
+            except DataError as raised:
+                error = raised
+        by_worker = failures.gather_or_raise(self.world.group, "predict", mine, error)
+        if not (placed := [each for theirs in by_worker for each in theirs]):
+            raise DataError("Nothing was predicted: the loader gave no samples.")
+        return self._source.join(placed)
+
+    def _outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> Iterator[tuple[int, Any]]:
+        for micro_batch in (each for batch in batches for each in _filled(batch)):
+            yield micro_batch.samples, self._call(fn, micro_batch)
+
+    def _global_outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> Iterator[tuple[int, Any]]:
+        world = self.world
+        for number in count():  # A sharded stream may end earlier on some workers.
+            batch = next(batches, None)
+            if not any(world.group.gather("evaluate", batch is not None)):
+                return
+            mine = [
+                (each.position, (self._call(fn.forward, each), each.samples))
+                for each in (_filled(batch) if batch else ())
+            ]
+            rows = gather_rows(world.group, "evaluate", mine, world.device)
+            if rows:
+                self._rng.seed(world.seed, "evaluate", "loss", number)
+                with self.autocast():
+                    values = fn.loss(self.model, joined([(n, each) for n, (each, _) in rows]))
+                self._buffers.restore()
+                if world.is_main:
+                    samples = sum(held for _, (_, held) in rows)
+                    yield samples, values if isinstance(values, Mapping) else {"loss": values}
+
+    def _call(self, fn: BatchFunction, micro_batch: MicroBatch) -> Any:
+        self._rng.seed(self.world.seed, "evaluate", micro_batch.position)
+        with self.autocast():
+            output = fn(self.model, micro_batch.data)
+        self._buffers.restore()
+        self.world.job.idle.progress += 1
+        return output
+
+    @contextmanager
+    def _opened(
+        self, call: str, loader: Loader, limit: int | None
+    ) -> Iterator[Iterator[LocalBatch]]:
+        world, model = self.world, self.model
+        self._source = source = make_source(world, require_loader(loader), training=False)
+        facts = loader.facts() | {"the sampler's order": source.begin(0), "batches": limit}
+        world.group.require_same(call, facts)
+        self._rng, modes = rng.ForkedRng(world.device), drift.modes(model)
+        with (
+            drift.one_model(world, model, call, warns=not self.may_differ),
+            world.job.idle.watching(world.warn),
+        ):
+            # Some buffers move even in eval mode, such as an observer's range.
+            self._buffers = SavedBuffers(Buffers.of(model).others)
+            model.eval()
+            outer, carry.current = carry.current, dict
+            try:
+                with torch.no_grad(), self._rng:
+                    yield islice(source.batches(), limit)
+            finally:
+                carry.current = outer
+                # Through train(), parents first, since some layers do more there than set a flag.
+                for module, training in zip(model.modules(), modes, strict=False):
+                    if module.training != training:
+                        module.train(training)
+                self._buffers.restore()
 
 
-def _own_copy(value: Any) -> Any:
+def _filled(batch: LocalBatch) -> list[MicroBatch]:
+    return [each for each in batch.micro_batches if each.samples]
+
+
+def _check_metrics(values: Any) -> None:
+    means.refuse_model_output("evaluate's function", values)
+    if not isinstance(values, Mapping):
+        raise UsageError(
+            f"evaluate's function returned a {type(values).__name__}. Return a dict, as in "
+            '{"accuracy": model(x).argmax(1) == y}.'
+        )
+
+
+def _to_cpu(value: Any) -> Any:
     # A view would drag its whole storage through the exchange.
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value.to("cpu")
-
-
-@contextmanager
-def _pass_over(
-    call: str, world: World, model: nn.Module, fn: BatchFunction, loader: Loader
-) -> Iterator[tuple[Source, Iterator[tuple[MicroBatch, Any]]]]:
-    """`fn`'s output for each of this worker's micro-batches, leaving no trace on the training."""
-    source = make_source(world, require_loader(loader), training=False)
-    world.group.require_same(call, loader.facts() | {"the sampler's order": source.begin(0)})
-    forked = rng.ForkedRng(world.device)
-    # Some buffers move even in eval mode, such as an observer's range.
-    buffers = SavedBuffers(Buffers.of(model).others)
-
-    def outputs() -> Iterator[tuple[MicroBatch, Any]]:
-        for batch in source.batches():
-            for micro_batch in batch.micro_batches:
-                forked.seed(world.seed, "evaluate", micro_batch.position)
-                yield micro_batch, fn(model, micro_batch.data)
-                buffers.restore()
-
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), forked:
-            yield source, outputs()
-    finally:
-        # Through train(), parents first, since some layers do more there than set a flag.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
-        buffers.restore()

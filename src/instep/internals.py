@@ -28,6 +28,20 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def saved(node: Any, name: str) -> Any:
+    """What a node of the autograd graph has saved, or None.
+
+    A tensor that activation checkpointing holds is None too: reading it would run the user's code.
+    """
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def optimizer_step(optimizer: Optimizer) -> None:
     """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
     if not (_is_plain_sgd(optimizer) and _step_sgd(optimizer)):

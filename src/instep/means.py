@@ -16,6 +16,9 @@ Values = dict[str, tuple[torch.Tensor, Count]]
 #: For each name, a total and its count.
 Sums = dict[str, tuple[float, float]]
 
+_SUMMED = "\0sum"
+SUMMED_LOSS = "loss" + _SUMMED
+
 
 @dataclass(frozen=True)
 class Mean:
@@ -28,6 +31,37 @@ class Mean:
 
     value: torch.Tensor | float
     count: Count
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A scalar that is added over the micro-batches, and divided by nothing.
+
+        Sum(F.cross_entropy(logits, y, reduction="sum"))
+
+    As a metric, it is a total. A tensor with dimensions is summed first.
+    """
+
+    value: torch.Tensor | float
+
+
+def entry(name: str, what: str, value: Any, samples: int) -> tuple[str, tuple[torch.Tensor, Count]]:
+    """An item of `Values`. A `Sum` has a marked name, and a count that only says it is there."""
+    if isinstance(value, Sum):
+        tensor = _as_float(what, value.value)
+        return name + _SUMMED, (tensor.sum() if tensor.ndim else tensor, 1)
+    return name, weigh(what, value, samples)
+
+
+def bare(name: str) -> str:
+    return name.removesuffix(_SUMMED)
+
+
+def results(sums: Sums) -> dict[str, float]:
+    """The mean, or for a `Sum` the total, of each value that has a count."""
+    found = {name: total / count for name, (total, count) in sums.items() if count}
+    totals = {bare(name): sums[name][0] for name in found if name != bare(name)}
+    return {name: mean for name, mean in found.items() if name == bare(name)} | totals
 
 
 def weigh(name: str, value: Any, samples: int) -> tuple[torch.Tensor, Count]:
@@ -76,7 +110,7 @@ def _as_float(name: str, value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise UsageError(
             f"{name} is {'None' if value is None else f'a {type(value).__name__}'}. "
-            "It must be a tensor, a number or instep.Mean(value, count)."
+            "It must be a tensor, a number, instep.Mean(value, count) or instep.Sum(value)."
         )
     return value if value.is_floating_point() else value.double()
 

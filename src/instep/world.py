@@ -34,6 +34,8 @@ class World:
         neighbours = next(host for host in self.hosts if self.rank in host)
         self.local_rank, self.local_size = neighbours.index(self.rank), len(neighbours)
         self.is_main = self.rank == 0
+        #: The warnings so far, each under a key for its cause.
+        self.warnings: dict[str, str] = {}
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
@@ -49,6 +51,12 @@ class World:
         if self.is_main:
             with tqdm.external_write_mode(file=sys.stderr, nolock=True):
                 notice(text)
+
+    def warn(self, key: str, text: str) -> None:
+        """Like `note`, but once for each `key`, and kept for the run's summary. Local."""
+        if key not in self.warnings:
+            self.warnings[key] = text
+            self.note(f"warning: {text}")
 
     def barrier(self) -> None:
         """Wait for all workers. Every worker must call it."""

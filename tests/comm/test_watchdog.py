@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -194,3 +195,47 @@ def test_the_user_reads_the_cause_once_under_each_launcher(launcher, action, wor
     if launcher == "instep":
         assert time.time() - float(Path("time").read_text()) < 5
         assert job.process.returncode == 1 and len(output.splitlines()) < 40
+
+
+@pytest.mark.parametrize("workers", [slow(1), 2, slow(3)])
+def test_workers_that_all_wait_for_something_else_get_a_warning_with_the_line(workers, capfd):
+    def waiting_for_a_file_server(trainer):
+        wait_until(lambda: Path("warned").exists(), pause=0.3)
+
+    def before_step(trainer):
+        note, trainer.world.note = (
+            trainer.world.note,
+            lambda text: (note(text), Path("warned").touch()),
+        )
+        waiting_for_a_file_server(trainer)
+
+    on_all(workers, training, before_step, timeout=4)
+    output = capfd.readouterr().err
+    assert output.count("without using the processor") == 1 and "(time.sleep(pause))" in output
+
+
+@pytest.mark.slow
+def test_workers_that_all_compute_for_long_get_none(capfd):
+    def computing(trainer):
+        until = time.monotonic() + 3.5
+        while time.monotonic() < until:
+            pass
+
+    on_all(1, training, computing, timeout=4)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_any_worker_can_stop_at_a_breakpoint_for_longer_than_the_timeout():
+    Path("script.py").write_text(
+        "import instep\nworld = instep.init(timeout=3)\nworld.barrier()\n"
+        "if world.rank == 1:\n    breakpoint()\nworld.barrier()\nworld.print('went on')\n"
+    )
+    command = list(map(str, under("instep", 2, "script.py")))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **pipes) as job:
+        assert "script.py(" in job.stdout.readline()
+        time.sleep(4)
+        output, _ = job.communicate("p world.rank * 42\ncontinue\n", timeout=30)
+    assert job.returncode == 0 and "(worker 1) 42" in output and "went on" in output
+    assert "instep:" not in output

@@ -15,9 +15,9 @@ def images(count, *shape):
     return (noise + 25 * labels.reshape(-1, *[1] * len(shape))).astype(np.uint8), labels
 
 
-def write_mnist(folder, end="", dot="-"):
+def write_mnist(folder, end="", dot="-", train=70):
     folder.mkdir(parents=True, exist_ok=True)
-    for split, count in (("train", 70), ("t10k", 30)):
+    for split, count in (("train", train), ("t10k", 30)):
         for kind, array in zip(("images", "labels"), images(count, 28, 28), strict=True):
             data = (
                 struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape)

@@ -4,6 +4,7 @@ import csv
 import shutil
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ from PIL import Image
 
 import instep
 from instep.cli.main import instep as command
+from instep.jobs.common.options import Options
 from instep.jobs.images import predict
+from instep.jobs.images.classifier import for_model
 from instep.jobs.images.datasets import CIFAR10_CLASSES
+from instep.jobs.images.job import as_it_began
 from tests.jobs import samples
 from tests.jobs.albums import COLOURS, write_clean, write_untidy
 from tests.jobs.test_jobs import job
@@ -123,6 +127,24 @@ def test_inception_reads_the_same_folders():
     assert job("inception", 1, data=Path("data"), global_batch=3)["metrics"]["samples"] == 3
     (found,) = predict.predict(Path("run"), [Path("data/猫/00.png")])
     assert found.name in COLOURS
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "mean"), [("vit_h_14", 518, 0.485), ("efficientnet_v2_l", 480, 0.5)]
+)
+def test_pretrained_weights_get_their_own_input(name, size, mean):
+    ours = for_model(name, ["a", "b"], None, pretrained=True)
+    assert (ours.image_size, ours.mean[0]) == (size, mean)
+    assert for_model(name, ["a", "b"], None, pretrained=False).image_size == 224
+    with torch.device("meta"):
+        assert ours.build().eval()(torch.zeros(1, 3, size, size)).shape == (1, 2)
+
+
+def test_a_resume_keeps_the_input_that_the_run_began_with():
+    began = {"model": "efficientnet_v2_l", "image_size": 224, "mean": [0.4] * 3, "std": [0.2] * 3}
+    run = SimpleNamespace(earlier={"config": {"classifier": began}}, options=Options("images"))
+    kept = as_it_began(for_model(began["model"], ["a", "b"], None, pretrained=True), run)
+    assert vars(kept).items() >= began.items()
 
 
 def test_predict_explains_a_folder_that_it_cannot_use():

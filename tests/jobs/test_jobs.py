@@ -18,7 +18,9 @@ from tests.reference import assert_close
 
 def job(name, workers, **options):
     instep.launch(jobs.train, Options(name, **{"out": Path("run")} | options), workers=workers)
-    return summary(options.get("out", "run"))
+    found = summary(options.get("out", "run"))
+    assert found["warnings"] == []
+    return found
 
 
 @pytest.mark.slow

@@ -41,6 +41,18 @@ def structure(value):
     return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else type(value)
 
 
+def assert_has(today, released, path=()):
+    """A dict may have gained keys, which the release passes over."""
+    if isinstance(released, dict):
+        for key in released:
+            assert_has(today[key], released[key], (*path, key))
+    elif isinstance(released, list):
+        for index, pair in enumerate(zip(today, released, strict=True)):
+            assert_has(*pair, (*path, index))
+    else:
+        assert today == released, path
+
+
 def structure_of(folder):
     files = {str(path.relative_to(folder)): path for path in Path(folder).rglob("[!.]*.*")}
     readers = {".pt": torch.load, ".json": lambda path: json.loads(path.read_text())}
@@ -53,7 +65,7 @@ def structure_of(folder):
 @pytest.mark.parametrize("mode", program.MODES)
 def test_todays_run_folder_has_the_releases_files_and_keys(mode):
     instep.launch(program.train, mode, "run", 4)
-    assert structure_of("run") == structure_of(FIXTURES / mode / "stopped")
+    assert_has(structure_of("run"), structure_of(FIXTURES / mode / "stopped"))
 
 
 def test_a_released_run_has_a_report():

@@ -21,11 +21,11 @@ from tests.reference import (
     plain_loop,
     points,
     sgd,
+    sizes,
     train,
 )
 
 pytestmark = pytest.mark.warm
-sizes = pytest.mark.parametrize("workers", [1, 2, 3])
 
 
 def matches_plain_loop(
@@ -122,6 +122,7 @@ class Heads(nn.Module):
     def __init__(self, width=8):
         super().__init__()
         self.trunk = mlp(outputs=width, hidden=width)
+        self.spare = nn.Linear(1, 1).double()  # It shares a bucket with a layer that is used.
         self.common, self.rare, self.unused = (nn.Linear(width, width).double() for _ in range(3))
 
     def forward(self, inputs, is_rare):
@@ -132,7 +133,7 @@ class Heads(nn.Module):
         return outputs
 
 
-# At 800 each layer is a bucket of its own, and the unused one holds up the others.
+# At 800 each large layer fills a bucket, and the unused one holds up the others.
 @pytest.mark.parametrize(("workers", "width"), [(1, 800), (2, 8), (2, 800), (3, 8), slow(3, 800)])
 def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, width):
     data = TensorDataset(*points(18).tensors, torch.arange(18) == 11)

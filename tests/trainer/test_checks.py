@@ -51,8 +51,9 @@ def exact_loader():
     [
         (False, lambda: {"loader": DataLoader(points(8))}, "instep.Loader(dataset, global_batch="),
         (False, lambda: {"model": nn.parallel.DistributedDataParallel(mlp())}, "model.module"),
-        (False, lambda: {"model": nn.SyncBatchNorm(3)}, "plain BatchNorm"),
-        (False, lambda: {"model": nn.LazyLinear(3)}, "dummy batch"),
+        (False, lambda: {"buffers": {"*.counts": "sum"}}, "matches none of the model's buffers"),
+        (False, lambda: {"buffers": {"*": "add"}}, "Choose from sum, mean"),
+        (False, lambda: {"override": ["rate"]}, "some of lr, momentum"),
         (False, lambda: {"optimizer": sgd(mlp())}, "none of the model's parameters"),
         (False, lambda: {"loss_fn": nn.CrossEntropyLoss()}, "def loss_fn(model, batch)"),
         (False, lambda: {"loader": instep.Loader(points(3), 4, drop_last=True)}, "no steps"),

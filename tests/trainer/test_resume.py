@@ -25,6 +25,7 @@ def stopping_at(step, overshoot=0):
         if trainer.steps == step:
             trainer.save()
         if trainer.steps == step + 1 + overshoot:
+            sys.last_value = InterruptedError()  # Or the last steps would be saved at exit.
             sys.exit()
 
     return after_step

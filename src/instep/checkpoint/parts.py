@@ -50,3 +50,6 @@ class CheckpointStore(Protocol):
 
     def load(self, parts: Sequence[Part]) -> bool:
         """Give the parts the newest whole checkpoint. False if the run is new."""
+
+    def lock_if_unchanged(self) -> bool:
+        """Take the store again. False if it is gone, or another job has used it since."""

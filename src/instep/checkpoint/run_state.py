@@ -1,38 +1,53 @@
 """The parts that belong to no other object: the run's settings, RNG state and the user's state."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 import instep
-from instep import rng
+from instep import checksums, rng
 from instep.checkpoint import format1
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.comm.group import first_difference
-from instep.errors import CheckpointError, UsageError
+from instep.errors import CheckpointError, UsageError, name_some
 from instep.world import World
+
+#: The start of a fact's name, for one that comes from the user's `config`.
+CONFIG = "the setting "
+#: Takes what has changed at a resume, its old value and its new one.
+OnChange = Callable[[str, Any, Any], None]
 
 
 class Settings:
     """What a resume must match. It loads first, so another run's checkpoint changes nothing."""
 
-    def __init__(self, world: World, facts: Mapping[str, Any]) -> None:
-        self._world, self._facts = world, json.loads(json.dumps(facts))
+    def __init__(
+        self, world: World, facts: Mapping[str, Any], config_may_change: bool, on_change: OnChange
+    ) -> None:
+        self._config_may_change = config_may_change
+        self._world, self._facts, self._on_change = world, json.loads(json.dumps(facts)), on_change
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.manifest |= {"instep": instep.__version__, "workers": self._world.size}
         snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
 
     def load(self, restored: Restored) -> None:
-        if found := first_difference(restored.manifest["facts"], self._facts):
+        facts, changes = dict(restored.manifest["facts"]), []
+        for name in {**facts, **self._facts} if self._config_may_change else ():
+            if name.startswith(CONFIG) and facts.get(name) != self._facts.get(name):
+                changes.append((name, facts.pop(name, None), self._facts.get(name)))
+                facts |= {name: self._facts[name]} if name in self._facts else {}
+        if found := first_difference(facts, self._facts):
             raise CheckpointError(
                 f"{restored.path.parents[1]} holds another run: {found[0]} was {found[1]} and is "
                 f"now {found[2]}. Change that back, or give this run a folder of its own."
             )
         self._world.note(f"resuming at step {restored.manifest['steps']} from {restored.path}")
+        for change in changes:
+            self._on_change(*change)
         before, now = restored.manifest["arithmetic"], self._world.arithmetic()
         if self._world.exact and before != now:
             self._world.note(
@@ -55,10 +70,13 @@ class RngState:
 
 
 class UserState:
-    """What the user named in `state`: objects with a state dict, and dicts."""
+    """What the user named in `state`: objects with a state dict, and dicts.
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+    Where the workers' copies differ, each keeps its own.
+    """
+
+    def __init__(self, world: World, objects: Mapping[str, Any]) -> None:
+        self._world, self._objects = world, objects
         for name, value in objects.items():
             stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
             if not stateful and not isinstance(value, dict):
@@ -66,19 +84,35 @@ class UserState:
                     f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
                     "place. Give it state_dict() and load_state_dict(), or keep it in a dict."
                 )
-            format1.serialize(_state_of(value), f"state[{name!r}]")
+            format1.serialize(state_of(value), f"state[{name!r}]")
 
     def save(self, snapshot: Snapshot) -> None:
-        if snapshot.keeps_shared:
-            snapshot.shared["state"] = {name: _state_of(v) for name, v in self._objects.items()}
+        states = {name: state_of(value) for name, value in self._objects.items()}
+        snapshot.shared["state"] = states
+        if states and self._world.size > 1:
+            mine = {name: checksums.of_value(state) for name, state in states.items()}
+            by_worker = self._world.group.gather("checkpoint", mine)
+            names = [k for k in states if any(theirs[k] != mine[k] for theirs in by_worker)]
+            if names:
+                snapshot.own["state"] = {name: states[name] for name in names}
 
     def load(self, restored: Restored) -> None:
+        own = restored.own.get("state", {})
         for name, value in self._objects.items():
             load = load_state_dict if hasattr(value, "load_state_dict") else _refill
-            load(value, restored.shared["state"][name])
+            # Worker 0's own is the shared one, whose tensors are where they were saved.
+            is_own = name in own and not restored.resized and not self._world.is_main
+            load(value, own[name] if is_own else restored.shared["state"][name])
+        if own and restored.resized and restored.manifest["replicas"] == 1:
+            self._world.warn(
+                "own state",
+                f"{name_some(f'state[{name!r}]' for name in own)} differed between the workers, "
+                "and on this many all have worker 0's. Keep what rows carry from step to step in "
+                "instep.carried(), and change the rest alike on every worker.",
+            )
 
 
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
 
 

@@ -21,6 +21,9 @@ class NoStore:
     def load(self, parts: Sequence[Part]) -> bool:
         return False
 
+    def lock_if_unchanged(self) -> bool:
+        return False
+
 
 class DiskStore:
     """The writer of each disk gathers all workers' state, and writes a whole checkpoint."""
@@ -33,13 +36,13 @@ class DiskStore:
     def save(self, parts: Sequence[Part]) -> None:
         snapshot = Snapshot(keeps_shared=self._folder.is_writer)
         own: dict[str, Any] | InstepError = snapshot.own
-        try:
-            for part in parts:
+        for part in parts:  # All of them even after an error, since a part may be a collective.
+            try:
                 part.save(snapshot)
-        except MismatchError:  # Every worker has it already, and some are in another call.
-            raise
-        except InstepError as error:
-            own = error
+            except MismatchError:  # Every worker has it already, and some are in another call.
+                raise
+            except InstepError as error:
+                own = own if isinstance(own, InstepError) else error
         workers = self._world.group.gather_or_raise("checkpoint", own)
         self._serial += 1
         add = self._directory.add
@@ -56,6 +59,15 @@ class DiskStore:
         for part in parts:
             part.load(restored)
         return True
+
+    def lock_if_unchanged(self) -> bool:
+        def is_ours() -> bool:
+            exists = (self._folder.path / "run.json").exists()
+            return (
+                exists and self._folder.try_lock() and self._directory.last_serial() <= self._serial
+            )
+
+        return False not in self._folder.on_writers("the end of the script", is_ours)
 
     def _newest(self) -> format1.Checkpoint | None:
         """The newest whole checkpoint on any disk, or None for a new run. It writes nothing."""

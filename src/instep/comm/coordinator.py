@@ -68,6 +68,9 @@ class Coordinator:
         self.thread = threading.Thread(target=self._run, name="instep-coordinator", daemon=True)
         self.thread.start()
 
+    def nobody_waits(self) -> bool:
+        return not any(worker.call.name or worker.debugging for worker in self._workers)
+
     def close_sockets(self) -> None:
         for each in [self._listener, *(connection.socket for connection in self._ranks)]:
             each.close()
@@ -85,6 +88,8 @@ class Coordinator:
             if elapsed < HEARTBEAT / 2 or self._over:
                 continue
             judged += elapsed
+            if any(worker.debugging for worker in self._workers):
+                continue  # The clock stands still at a breakpoint.
             for worker in self._workers:
                 worker.age(elapsed)
             finding = diagnose(self._workers, self._timeout)
@@ -124,7 +129,8 @@ class Coordinator:
 
     def _handle(self, connection: Connection, worker: WorkerStatus, message: Message) -> None:
         match message:
-            case {"call": call, "line": line}:
+            case {"call": call, "line": line, "debugging": debugging}:
+                worker.debugging = debugging
                 worker.update(Call(*call), line)
                 # Only ever in answer, so that nothing piles up before a stopped worker.
                 connection.send(call=self._workers[0].call, line=self._workers[0].line)

@@ -34,6 +34,7 @@ class WorkerStatus:
     #: Seconds since `call` last changed, and since the last report.
     unchanged: float = 0.0
     unheard: float = 0.0
+    debugging: bool = False
 
     def __str__(self) -> str:
         return f"worker {self.rank} on {self.host}"

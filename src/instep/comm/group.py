@@ -3,11 +3,11 @@
 import os
 import pickle
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import partial, reduce
 from io import BytesIO
 from typing import Any
 
@@ -82,6 +82,7 @@ class Group:
         #: Every worker of the job is a group of one, so there is nobody to wait for.
         self.singleton = all(len(part) == 1 for part in self._partition)
         self._control = None if self.singleton else self._process_group("gloo")
+        self._subgroups: dict[tuple[int, ...], Group] = {}
 
     def _process_group(self, backend: str) -> dist.ProcessGroup:
         with self.calls("connecting"):
@@ -142,6 +143,28 @@ class Group:
             rests = exchange(message[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
             messages = [start + rest for start, rest in zip(messages, rests, strict=True)]
         return [each[8:end] for each, end in zip(messages, ends, strict=True)]
+
+    def sum_among(self, ranks: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A function that adds a small tensor, in order, over those members that are in `ranks`.
+
+        Every worker must make this call, and only those in `ranks` call the function.
+        """
+        if self.singleton:
+            return torch.clone
+        if ranks not in self._subgroups:
+            parts = [[rank for rank in part if rank in ranks] for part in self._partition]
+            parts += [[rank] for part in self._partition for rank in part if rank not in ranks]
+            self._subgroups[ranks] = Group(self.transport, list(filter(None, parts)))
+        return self._subgroups[ranks].add_up
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return tensor.clone()
+        mine = tensor.detach().cpu().contiguous()
+        parts = [torch.empty_like(mine) for _ in self.members]
+        with self.calls("SyncBatchNorm", shared=False):
+            dist.all_gather(parts, mine, group=self._control)
+        return reduce(torch.add, parts).to(tensor.device)
 
     def channel(self, purpose: Hashable) -> Channel:
         """The fastest channel for tensors on this worker's device. Equal purposes share one."""

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from instep import hardware
 from instep.comm import network
 from instep.comm.group import Group, Transport, require_same
+from instep.comm.idle import IdleWatch
 from instep.comm.rendezvous import Rendezvous, WorkerInfo, run_rendezvous
 from instep.comm.watchdog import Reporter, Watchdog
 from instep.device import CPU, gpu_uuids
@@ -32,6 +33,7 @@ class Job:
     addresses: list[str]
     group: Group
     watchdog: Watchdog | None
+    idle: IdleWatch
 
 
 def join(device: torch.device | None, timeout: float) -> Job:
@@ -65,7 +67,10 @@ def join(device: torch.device | None, timeout: float) -> Job:
         group = Group(transport, [range(topology.size)])
     atexit.register(_leave, os.getpid(), watchdog, adopted)
     launcher = "an existing process group" if adopted else topology.launcher
-    return Job(launcher, resources, names, addresses, group, watchdog)
+    idle = IdleWatch(
+        timeout, watchdog.nobody_waits if watchdog else lambda: True, runs=topology.rank == 0
+    )
+    return Job(launcher, resources, names, addresses, group, watchdog, idle)
 
 
 def _reporter(topology: Topology) -> Reporter:

@@ -10,14 +10,14 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from instep.comm.coordinator import Connection, Coordinator, Message
 from instep.comm.diagnosis import EXIT, HEARTBEAT, Call, WorkerStatus, diagnose, lost, warning_time
 from instep.errors import JobFailed, Verdict, notice
-from instep.tracebacks import describe, user_line
+from instep.tracebacks import describe, is_debugging, user_line
 
 #: Who tells the user why the job ended: one worker of the job, one of each host (where each host
 #: has an output of its own), or every worker (to instep's launcher, which picks one).
@@ -116,6 +116,21 @@ class Watchdog:
         self._sent_requests &= ~due
         return due
 
+    @contextmanager
+    def failing_unless_done(self, error: Exception) -> Iterator[None]:
+        """End the job with `error` as its cause, if the block outlasts the usual delay."""
+        report = (type(error), error, error.__traceback__)
+        timer = threading.Timer(warning_time(self._timeout) * 0.8, self._on_uncaught, report)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def nobody_waits(self) -> bool:
+        """On worker 0: no worker is in a call that needs the others."""
+        return self._coordinator is not None and self._coordinator.nobody_waits()
+
     def leave(self) -> None:
         """Wait until every worker has reached its end, or one turns out to wait for this one."""
         if self._over.is_set() or os.getpid() != self._process:
@@ -130,11 +145,15 @@ class Watchdog:
         if self._over.is_set() or os.getpid() != self._process:
             self._show_error(kind, error, trace)
             return
-        if self._reporter == "worker":
+        self._raised, origin = True, getattr(error, "instep_origin", None)
+        if origin:  # A copy of another worker's. That one reports it, unless it has caught it.
+            if self._over.wait(4 * HEARTBEAT):
+                return
+        elif self._reporter == "worker":
             self._show_error(kind, error, trace)
-        self._raised = True
-        exception = describe(error)
-        verdict = Verdict(f"{self._me} failed:\n{exception}", exception=exception)
+        rank, exception = origin or (self._me.rank, describe(error))
+        text = f"worker {rank} on {self._hosts[rank]} failed:\n{exception}"
+        verdict = Verdict(text, exception=exception)
         self._connection.send(failed=verdict)
         if not self._over.wait(4 * HEARTBEAT):
             self._print(verdict)
@@ -144,10 +163,11 @@ class Watchdog:
         call, frame = self._calls.current, sys._current_frames().get(self._watched)
         # Once the script has ended, its last line says more than an exit handler's.
         self._me.update(call, self._me.line if call.name == EXIT else user_line(frame))
+        self._me.debugging = is_debugging(frame)
 
     def _report(self) -> None:
         self._look()
-        self._connection.send(call=self._me.call, line=self._me.line)
+        self._connection.send(call=self._me.call, line=self._me.line, debugging=self._me.debugging)
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()

@@ -8,6 +8,7 @@ from typing import Any
 from instep import rng
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data import nested
+from instep.data.collation import holds_lists_of_numbers
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch, Splitter
 from instep.device import to_device
@@ -19,6 +20,7 @@ class CountedSource(ABC):
     def __init__(self, world: World, loader: Loader, training: bool, min_samples: int) -> None:
         self._world, self._loader, self._training = world, loader, training
         self._rng = rng.ForkedRng(world.device)
+        self._may_note = training and loader.collate_fn is None
         micro_batch = loader.micro_batch
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
@@ -42,6 +44,8 @@ class CountedSource(ABC):
         device, transform = self._world.device, self._loader.batch_transform
         for batch in self._load(self._taken):
             micro_batches = batch.micro_batches
+            if self._may_note:
+                self._note_lists(batch)
             if device.type != "cpu":
                 for index, each in enumerate(micro_batches):
                     moved = nested.map_tensors(each.data, partial(to_device, device=device))
@@ -50,13 +54,26 @@ class CountedSource(ABC):
                 with self._rng:
                     for index, each in enumerate(micro_batches):
                         self._rng.seed(*self._seed, "transform", each.position)
-                        micro_batches[index] = each._replace(data=transform(each.data))
+                        if each.samples:
+                            micro_batches[index] = each._replace(data=transform(each.data))
             self._taken = batch.number + 1
             yield batch
         if self._training and not self._taken:
             raise DataError(
                 f"Epoch {self._epoch} has no batch. A stream or sampler must start afresh each "
                 "time it is iterated, and with drop_last give at least one whole batch."
+            )
+
+    def indices(self, number: int) -> list[Any] | None:
+        return None
+
+    def _note_lists(self, batch: LocalBatch) -> None:
+        self._may_note = False
+        if any(holds_lists_of_numbers(each.data) for each in batch.micro_batches[:1]):
+            self._world.note(
+                "a sample holds a list of numbers, which stays a list with a row for each sample. "
+                "For torch's rule, which makes a tensor of each position, pass "
+                "collate_fn=default_collate to the Loader."
             )
 
     def put_back(self) -> None:

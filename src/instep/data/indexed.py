@@ -11,7 +11,9 @@ import torch
 from instep import rng
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data import nested, plan
+from instep.data.collation import collated
 from instep.data.counted import CountedSource
+from instep.data.fetching import Fetcher
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.data.processes import load_ahead
@@ -61,9 +63,13 @@ class IndexedSource(CountedSource):
             yield self._split(number, start, positions[start:stop])
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
-        self._loader.prepared.setdefault("seeds", rng.SampleSeeds())
+        self._loader.prepared.setdefault("fetcher", Fetcher())
         load = _Samples(self._loader.for_processes(), self._indices, self._seed, rng.ForkedRng(CPU))
         return load_ahead(load, self._plans(skip), self._loader.num_workers, self._world.device)
+
+    def indices(self, number: int) -> list[Any]:
+        found = self._indices[self._bounds[number] : self._bounds[number + 1]]
+        return found.tolist() if isinstance(found, torch.Tensor) else found
 
     def next_epoch(self) -> None:
         super().next_epoch()
@@ -107,7 +113,7 @@ class _Samples:
         indices = self._indices[planned.data.start : planned.data.stop]
         indices = indices.tolist() if isinstance(indices, torch.Tensor) else indices
         loader = self._loader
-        rows = loader.prepared["seeds"].load(loader.dataset, indices, self._seed, planned.data)
+        rows = loader.prepared["fetcher"].fetch(loader.dataset, indices, self._seed, planned.data)
         if loader.collate_fn:
             self._rng.seed(*self._seed, "collate", planned.position)
-        return MicroBatch(*planned[:3], (loader.collate_fn or nested.collate)(rows))
+        return collated(planned, rows, loader.collate_fn)

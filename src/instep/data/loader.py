@@ -95,7 +95,8 @@ class Loader:
     def _check_dataset(self) -> None:
         if self.is_stream:
             return
-        if not isinstance(self.dataset, Sized) or not hasattr(self.dataset, "__getitem__"):
+        fetches = hasattr(self.dataset, "__getitem__") or hasattr(self.dataset, "__getitems__")
+        if not isinstance(self.dataset, Sized) or not fetches:
             raise UsageError(
                 f"Loader got a {type(self.dataset).__name__}. It needs a data set with __len__ "
                 "and __getitem__, or an IterableDataset."

@@ -16,7 +16,7 @@ _CONTAINERS = (tuple, list, dict, OrderedDict, defaultdict, deque)
 _STACKED = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float)
 
 
-def _fields(value: Any) -> dict[Any, Any] | None:
+def fields_of(value: Any) -> dict[Any, Any] | None:
     """The parts of a mapping, tuple or dataclass. None for anything else, lists included."""
     if isinstance(value, Mapping):
         return dict(value)
@@ -27,7 +27,7 @@ def _fields(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
+def rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(like, dict | UserDict):
         (same_class := copy.copy(like)).update(fields)
         return same_class
@@ -40,12 +40,12 @@ def _rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
 
 def _by_field(values: Sequence[Any], merge: Callable[[list[Any], str], Any], path: str) -> Any:
     """Records of one shape as one record of merged fields. None if they are not records."""
-    records = [_fields(value) for value in values]
+    records = [fields_of(value) for value in values]
     first = records[0]
     if first is None or any(r is None or r.keys() != first.keys() for r in records):
         return None
     merged = {k: merge([r[k] for r in records if r], f"{path}[{k!r}]") for k in first}
-    return _rebuilt(values[0], merged)
+    return rebuilt(values[0], merged)
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -96,18 +96,31 @@ def map_tensors(value: Any, move: Callable[[Any], Any]) -> Any:
         return move(value)
     if isinstance(value, list):
         return [map_tensors(item, move) for item in value]
-    fields = _fields(value)
+    fields = fields_of(value)
     if fields is None:
         return value
-    return _rebuilt(value, {key: map_tensors(item, move) for key, item in fields.items()})
+    return rebuilt(value, {key: map_tensors(item, move) for key, item in fields.items()})
 
 
-def join(outputs: list[Any], order: list[int] | None = None, path: str = "the output") -> Any:
+def tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors that `map_tensors` would visit, in its order."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value if isinstance(value, list) else (fields_of(value) or {}).values()
+    return [tensor for item in items for tensor in tensors(item)]
+
+
+def join(
+    outputs: list[Any],
+    order: list[int] | None = None,
+    path: str = "the output",
+    user: str = "predict",
+) -> Any:
     """The outputs of consecutive micro-batches as one, with its rows taken in `order`."""
     first = outputs[0]
     if all(output is None for output in outputs):
         return None
-    record = _by_field(outputs, lambda values, where: join(values, order, where), path)
+    record = _by_field(outputs, lambda values, where: join(values, order, where, user), path)
     if record is not None:
         return record
     joined: Any
@@ -117,15 +130,16 @@ def join(outputs: list[Any], order: list[int] | None = None, path: str = "the ou
         shapes = {tuple(output.shape[1:]) for output in outputs}
         if len(shapes) > 1:
             raise UsageError(
-                f"The rows of {path} have different shapes ({sorted(shapes)[:2]}), so predict "
-                "cannot join them. Return list(tensor) instead."
+                f"The rows of {path} have different shapes ({sorted(shapes)[:2]}), so {user} "
+                "cannot join them. Return list(tensor) instead, or pad them alike."
             )
         joined = torch.cat(outputs) if isinstance(first, torch.Tensor) else np.concatenate(outputs)
     else:
         raise UsageError(
-            f"predict cannot join {path} (a {type(first).__name__} with no rows). Return a tensor "
-            "or a list with a row for each sample, or a tuple or dict of them. For means, use "
-            "evaluate."
+            f"{user} cannot join {path} (a {type(first).__name__} with no rows). Return a tensor "
+            "or a list with a row for each sample, or a tuple or dict of them."
+            + " For means, use evaluate."
+            * (user == "predict")
         )
     if order is None:
         return joined

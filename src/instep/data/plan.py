@@ -23,6 +23,8 @@ class LocalBatch(NamedTuple):
     global_samples: int
     global_micro_batches: int
     micro_batches: list[MicroBatch]
+    #: Of all its samples, where each worker has read them itself.
+    checksum: int | None = None
 
 
 def part(total: int, parts: int, index: int) -> range:

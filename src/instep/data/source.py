@@ -21,6 +21,9 @@ class Source(Part, Protocol):
     def batches(self) -> Generator[LocalBatch, None, None]:
         """The rest of that epoch, on the device. The position moves past each as it is taken."""
 
+    def indices(self, number: int) -> list[Any] | None:
+        """The data set's indices of one of this epoch's global batches, if it has any."""
+
     def put_back(self) -> None:
         """Move the position before the last batch, which was not trained on."""
 

@@ -5,22 +5,39 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, count, islice, takewhile
 from typing import Any
 
-from instep import rng
+from instep import checksums, rng
 from instep.checkpoint.parts import Restored
 from instep.data import nested, plan
+from instep.data.collation import collated
 from instep.data.counted import CountedSource
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch, MicroBatch, Splitter
 from instep.data.processes import load_ahead
 from instep.device import CPU
 from instep.errors import UsageError
+from instep.tracebacks import current_line
 
 
 class StreamSource(CountedSource):
     """Every worker reads all rows and keeps its own. A resume replays the epoch's start."""
 
+    _has_compared = False
+
     def _load(self, skip: int) -> Iterator[LocalBatch]:
-        return self._read(0, self._loader.global_batch or 0, self._split, skip)
+        batches = self._read(0, self._loader.global_batch or 0, self._split, skip)
+        if self._has_compared:
+            return batches
+        self._has_compared, first = True, list(islice(batches, 1))
+        mine = first[0].checksum if first else None
+        if len(set(self._world.group.gather("reading the stream", mine))) > 1:
+            self._world.warn(
+                "stream",
+                "the workers' streams differ, but each keeps only its share of what it reads, so "
+                "rows are lost or repeated. If the stream shuffles or draws by a generator of its "
+                "own, give that one seed on all workers. If it splits itself by the workers, pass "
+                f"sharded=True to the Loader. Found at {current_line()}.",
+            )
+        return chain(first, batches)
 
     def _read(self, shard: int, rows: int, split: Splitter, skip: int) -> Iterator[LocalBatch]:
         loader = self._loader
@@ -94,7 +111,7 @@ class _Reader:
     def __call__(self, number: int) -> LocalBatch:
         """The numbers must rise. A batch past the stream's end has no samples."""
         with self._rng:
-            if not self.batches_read:
+            if is_first := not self.batches_read:
                 # Up to its first item all shards draw alike, so they can shuffle and split a list.
                 self._rng.seed(*self.seed, "stream")
                 items = iter(self.loader.dataset)
@@ -102,10 +119,11 @@ class _Reader:
             for each_number in range(self.batches_read, number + 1):
                 self._rng.seed(*self.seed, "stream", self.shard, each_number)
                 rows = list(islice(self._items, self.size))
-            self.batches_read = number + 1
             batch = self.split(number, number * self.size, rows)
+            if is_first:
+                batch = batch._replace(checksum=checksums.of_value(rows))
+            self.batches_read = number + 1
             for index, each in enumerate(batch.micro_batches):
                 self._rng.seed(*self.seed, "collate", self.shard, each.position)
-                data = (self.loader.collate_fn or nested.collate)(each.data)
-                batch.micro_batches[index] = each._replace(data=data)
+                batch.micro_batches[index] = collated(each, each.data, self.loader.collate_fn)
         return batch

@@ -23,7 +23,10 @@ def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | No
     while type(dataset) is Subset:
         inner = torch.as_tensor(dataset.indices)
         dataset, rows = dataset.dataset, inner if rows is None else inner[rows]
-    if type(dataset).__getitem__ is not TensorDataset.__getitem__ or loader.collate_fn:
+    if (
+        getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__
+        or loader.collate_fn
+    ):
         return None
     return dataset.tensors, None if rows is None else rows.where(rows >= 0, rows + len(dataset))
 

@@ -12,6 +12,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,6 +22,7 @@ from typing import NamedTuple, NoReturn
 import cloudpickle
 
 from instep.errors import InstepError, JobFailed, Verdict, WorkerError
+from instep.launcher import debugger
 from instep.tracebacks import describe
 
 
@@ -58,7 +60,7 @@ class Worker:
     folder: str = field(default_factory=os.getcwd)
     path: list[str] | None = None
 
-    def __call__(self, stdin: int, stdout: int, stderr: int, reports: int) -> None:
+    def __call__(self, stdin: int, stdout: int, stderr: int, reports: int, *debugging: int) -> None:
         for number, file in enumerate((stdin, stdout, stderr)):
             os.dup2(file, number)
             os.close(file)
@@ -73,7 +75,10 @@ class Worker:
         # Else every worker and every attempt would go on from the server's generators.
         sys.modules["torch"].default_generator.seed()
         sys.modules["numpy"].random.seed()
-        os.set_inheritable(reports, False)
+        for file in (reports, *debugging):
+            os.set_inheritable(file, False)
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = partial(debugger.set_trace, *debugging)
         launcher, worker = Connection(reports, readable=False), os.getpid()
 
         def report(kind: type, error: BaseException, trace: TracebackType | None) -> None:
@@ -95,10 +100,13 @@ class Worker:
             status = 0
         except SystemExit as stop:
             status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+            if status:
+                sys.last_value = stop
             if not isinstance(stop.code, int | None):
                 sys.excepthook(InstepError, InstepError(str(stop.code)), None)
         except BaseException as error:
             status = 130 if isinstance(error, KeyboardInterrupt) else 1
+            sys.last_value = error  # As Python tells the exit handlers.
             sys.excepthook(type(error), error, error.__traceback__)
         _exit(status)
 

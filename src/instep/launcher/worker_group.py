@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -83,13 +84,15 @@ class WorkerGroup:
         self._signalled: int | None = None
         with ExitStack() as ends:
             nothing = ends.enter_context(open(os.devnull)).fileno()
+            terminal = 0 if sys.__stdin__ else nothing
+            turns = ends.enter_context(tempfile.TemporaryFile()).fileno()  # For the debugger.
             outputs = [self._output(stream, ends) for stream in ("stdout", "stderr")]
             for local_rank, rank in enumerate(placement.ranks):
                 reading, writing = os.pipe()
                 ends.callback(os.close, writing)
-                stdin = 0 if local_rank == 0 and sys.__stdin__ else nothing
+                stdin = terminal if local_rank == 0 else nothing
                 worker = Worker(target, placement.environment(local_rank), path=path)
-                pid, status = server.fork(worker, [stdin, *outputs, writing])
+                pid, status = server.fork(worker, [stdin, *outputs, writing, terminal, turns])
                 self._members.append(member := Member(rank, pid))
                 self._reports[Connection(reading, writable=False)] = member
                 self._statuses[status] = member

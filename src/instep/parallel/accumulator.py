@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
-from instep.errors import UsageError
 from instep.means import Values
 from instep.parallel.flat import Bucket, Header, Layout
 from instep.parallel.reducer import Empty
@@ -21,6 +21,7 @@ class FlatAccumulator:
         self.buffer_deltas, self.buffer_flags = self.flat.buffer_deltas, self.flat.buffer_flags
         #: If set, it is called with each bucket's number once the bucket is complete.
         self.on_bucket: Callable[[int], None] | None = None
+        self.saw_late_gradient, self._sparse = False, layout.sparse
 
     @contextmanager
     def collecting(self, empty: Empty) -> Iterator[None]:
@@ -32,10 +33,10 @@ class FlatAccumulator:
 
         def arrived(number: int, index: int, _: torch.Tensor) -> None:
             if not missing[number] and self.on_bucket:
-                raise UsageError(
-                    "A parameter got its gradient twice in one backward pass, after it was sent. "
-                    "Pass use_reentrant=False to torch.utils.checkpoint."
-                )
+                # A layer that is used twice under reentrant checkpointing. Its bucket may be gone.
+                self._add(index, self._parameters[index].grad, empty, late=True)
+                self._parameters[index].grad, self.saw_late_gradient = None, True
+                return
             missing[number].discard(index)
             if not missing[number]:
                 self._collect(self._buckets[number], empty)
@@ -69,11 +70,19 @@ class FlatAccumulator:
             self._add(index, self._parameters[index].grad, empty)
             self._parameters[index].grad = None
 
-    def _add(self, index: int, gradient: torch.Tensor | None, empty: Empty) -> None:
-        if gradient is not None:
-            self._header.used[index] = 1
-            gradient = gradient.to_dense() if gradient.is_sparse else gradient
-            if isinstance(empty, torch.Tensor):
-                gradient = gradient.masked_fill(empty, 0)
-            if empty is not True:
-                self.flat.views[index].add_(gradient)
+    def _add(self, index: int, gradient: Any, empty: Empty, late: bool = False) -> None:
+        if gradient is None:
+            return
+        self._header.used[index] = 1
+        if index in self._sparse:
+            if not empty:
+                rows = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)
+                self._header.extras.append((index, rows))
+            return
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        if isinstance(empty, torch.Tensor):
+            gradient = gradient.masked_fill(empty, 0)
+        if empty is not True and late:
+            self._header.extras.append((index, gradient))
+        elif empty is not True:
+            self.flat.views[index].add_(gradient)

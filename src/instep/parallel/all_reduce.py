@@ -9,6 +9,7 @@ import torch
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.plan import LocalBatch
 from instep.means import Sums
+from instep.parallel import drift
 from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, CompressedReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
@@ -22,13 +23,13 @@ class AllReduceStrategy:
         self, world: World, state: ReplicaState, on_sums: OnSums, compress: str | None
     ) -> None:
         self.replica, self._exact, self._compress = world.group, world.exact, compress
-        self._state, self._on_sums = state, on_sums
+        self._world, self._state, self._on_sums = world, state, on_sums
 
     def start(self) -> None:
         self._state.broadcast(self.replica)
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
-        layout = Layout(parameters, *buffers)
+        layout = Layout(parameters, *buffers, self._state.sparse_parameters())
         if self._exact:
             return TreeReducer(self.replica, layout)
         if self._compress and not self.replica.singleton:
@@ -38,8 +39,11 @@ class AllReduceStrategy:
     def first_micro_batch(self, batch: LocalBatch) -> int:
         return 0
 
-    def end_pass(self, sums: Sums, applied: bool) -> None:
+    def end_pass(self, sums: Sums, count: float) -> None:
         self._on_sums(sums)
+
+    def end_failed_pass(self) -> bool:
+        return False
 
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
         pass
@@ -48,12 +52,17 @@ class AllReduceStrategy:
         return received
 
     def averaged(self, call: str) -> AbstractContextManager[None]:
+        self._repair(call)
         return nullcontext()
 
     def finish(self, final_weights: Callable[[], dict[str, Any] | None]) -> None:
-        pass
+        self._repair("finish")
+
+    def _repair(self, call: str) -> None:
+        drift.repair(self._world, self.replica, self._state.model, call)
 
     def save(self, snapshot: Snapshot) -> None:
+        self._repair("checkpoint")
         snapshot.manifest["replicas"] = 1
         snapshot.shared["round"], snapshot.own["round"] = {}, {}
         self._state.save_shared(snapshot)

@@ -7,7 +7,7 @@ the order in which a backward pass finishes them, so that each bucket is one sli
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -21,10 +21,10 @@ from instep.parallel.reducer import PassId, Totals
 
 #: Totals and counts: the loss's, and those of up to 15 more values that loss_fn returns.
 SUMS = 16
-#: The flags begin with a worker's stop and save requests, a bit each, and these two.
+#: The flags begin with a worker's stop and save requests, a bit each, and these.
 REQUEST_BITS = 3
-UNLISTED, SAMPLES = REQUEST_BITS, REQUEST_BITS + 1
-#: The bits of a tag that names the step. If all workers agree, each adds up to none or all.
+UNLISTED, FAILED, EXTRAS, SAMPLES = range(REQUEST_BITS, REQUEST_BITS + 4)
+#: The bits of a tag for the step and a checksum. If all workers agree, each adds up to none or all.
 TAG = slice(SAMPLES + 1, SAMPLES + 33)
 #: For each parameter, whether any micro-batch gave it a gradient.
 USED = slice(TAG.stop, None)
@@ -45,13 +45,21 @@ def flat_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype:
 
 
 class Layout:
-    def __init__(self, parameters: Sequence[torch.Tensor], deltas: int, flags: int) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        deltas: int,
+        flags: int,
+        sparse: Container[torch.Tensor],
+    ) -> None:
         self.parameters = parameters
+        #: The parameters whose gradients stay sparse, and have no room here.
+        self.sparse = {i for i, parameter in enumerate(parameters) if parameter in sparse}
         self.dtype, self.device = flat_dtype(parameters), parameters[0].device
         self.spans: dict[int, slice] = {}
         offset = 0
         for index, parameter in reversed(list(enumerate(parameters))):
-            length = parameter.numel() * (2 if parameter.is_complex() else 1)
+            length = 0 if index in self.sparse else parameter.numel() * (1 + parameter.is_complex())
             self.spans[index] = slice(offset, offset + length)
             offset += math.ceil(length / _ALIGNMENT) * _ALIGNMENT
         self.sections = [offset, deltas, 1, 2 * SUMS, flags, USED.start + len(parameters)]
@@ -78,8 +86,8 @@ class FlatBuffer:
         sections = self.data.split(layout.sections)
         self.gradient, self.buffer_deltas, _, _, self.buffer_flags, _ = sections
         self.views = [
-            _shaped_like(parameter, self.gradient[layout.spans[index]])
-            for index, parameter in enumerate(layout.parameters)
+            _shaped_like(p[:0] if i in layout.sparse else p, self.gradient[layout.spans[i]])
+            for i, p in enumerate(layout.parameters)
         ]
         self._checked, self._header = self.data.tensor_split([sum(layout.sections[:2])])
         self._check, self._sums, self._flags = sections[2], sections[3], sections[5]
@@ -153,6 +161,9 @@ class Header:
         self._flags[SAMPLES] = sum(each.samples for each in batch.micro_batches)
         self._global_samples = batch.global_samples
         self._unlisted: list[tuple[str, float, float]] = []
+        #: Gradients that travel beside the buffer, by the parameter's index: this worker's, and
+        #: after `read` all workers', in the order of the micro-batches.
+        self.extras: list[tuple[int, torch.Tensor]] = []
 
     def add_values(self, values: means.Values, flat: FlatBuffer) -> None:
         for name, (mean, count) in values.items():
@@ -163,28 +174,36 @@ class Header:
                 self._unlisted.append((name, float(total), float(count)))
                 self._flags[UNLISTED] = 1
 
-    def write(self, flat: FlatBuffer, pass_id: PassId, requests: int) -> None:
+    def write(
+        self, flat: FlatBuffer, pass_id: PassId, requests: int, checksum: int, failed: bool
+    ) -> None:
+        self._flags[FAILED], self._flags[EXTRAS] = failed, bool(self.extras)
         for bit in range(REQUEST_BITS if requests else 0):
             self._flags[bit] = requests >> bit & 1
         if not self._group.singleton:
-            self._flags[TAG] = hash((*pass_id, self._global_samples)) >> _TAG_BITS & 1
+            self._flags[TAG] = hash((*pass_id, self._global_samples, checksum)) >> _TAG_BITS & 1
         flat.add_flags(self._flags)
 
     def read(self, flat: FlatBuffer, pass_id: PassId) -> Totals:
         check, *numbers = flat.read()
         flags = numbers[-len(self._flags) :]
-        if not set(flags[TAG]) <= {0, self._group.size}:
-            # All workers see this, and their differing calls make each raise the same error.
+        if not (equal := set(flags[TAG]) <= {0, self._group.size}):
+            # All workers see this. If they are at different steps, each raises the same error.
             self._group.gather(f"{pass_id} of {self._global_samples} samples")
         sums = {name: (numbers[2 * i], numbers[2 * i + 1]) for name, i in self.listed.items()}
-        if flags[UNLISTED]:
+        if flags[UNLISTED] and not flags[FAILED]:
             sums |= self._sum_unlisted()
+        finite = math.isfinite(check)
+        if flags[EXTRAS] and not flags[FAILED]:
+            by_worker = self._group.gather("step", self.extras)
+            self.extras = [each for theirs in by_worker for each in theirs]
+            finite &= all(bool(each.sum().isfinite()) for _, each in self.extras)
         requests = 0
         if any(flags[:REQUEST_BITS]):
             requests = sum(1 << bit for bit in range(REQUEST_BITS) if flags[bit])
         self.used_by_any = flags[USED]
         buffers = flat.buffer_deltas, numbers[2 * SUMS : -len(flags)]
-        return Totals(sums, flags[SAMPLES], math.isfinite(check), requests, *buffers)
+        return Totals(sums, flags[SAMPLES], finite, requests, bool(flags[FAILED]), equal, *buffers)
 
     def _sum_unlisted(self) -> means.Sums:
         """Add up the values that have no slot in the buffer, and list them while there is room."""

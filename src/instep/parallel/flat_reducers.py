@@ -37,10 +37,13 @@ class FlatReducer(ABC):
         self._header.begin(batch)
         for parameter in self._layout.parameters:
             parameter.grad = None
-        return self._assign(batch)
+        self._assignments = self._assign(batch)
+        return self._assignments
 
-    def reduce(self, pass_id: PassId, requests: int) -> Totals:
-        self._header.write(self._flat, pass_id, requests)
+    def reduce(self, pass_id: PassId, requests: int, checksum: int, failed: bool) -> Totals:
+        for _ in self._assignments if failed else ():  # The exchange needs all buffers there.
+            pass
+        self._header.write(self._flat, pass_id, requests, checksum, failed)
         if not self._group.singleton:
             seconds = device.seconds_of(self._exchange, self._layout.device)
             if seconds is not None:
@@ -48,13 +51,23 @@ class FlatReducer(ABC):
         return self._header.read(self._flat, pass_id)
 
     def set_gradients(self, scale: float) -> None:
+        sparse: dict[int, torch.Tensor] = {}
+        for index, gradient in self._header.extras:
+            gradient = gradient.to(self._layout.device)
+            if index in self._layout.sparse:
+                sparse[index] = sparse[index] + gradient if index in sparse else gradient
+            else:
+                self._flat.views[index].add_(gradient)
         if scale != 1:
             self._flat.gradient.mul_(scale)
         # A zero gradient is not None: AdamW would decay a parameter that no worker used.
-        each = zip(self._layout.parameters, self._flat.views, self._header.used_by_any, strict=True)
-        for parameter, view, used in each:
-            if used:
+        parameters = self._layout.parameters
+        each = zip(parameters, self._flat.views, self._header.used_by_any, strict=True)
+        for index, (parameter, view, used) in enumerate(each):
+            if used and index not in self._layout.sparse:
                 parameter.grad = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
+        for index, gradient in sparse.items():
+            parameters[index].grad = gradient.coalesce() * scale
 
     def state_dict(self) -> dict[str, Any]:
         """A listed value rounds otherwise than an unlisted one, so the list is state too."""
@@ -80,7 +93,8 @@ class BucketReducer(FlatReducer):
         self._complete: set[int] = set()
         self._sent = 0
         for micro_batch in batch.micro_batches:
-            self._total.on_bucket = self._send if micro_batch is batch.micro_batches[-1] else None
+            overlaps = micro_batch is batch.micro_batches[-1] and not self._total.saw_late_gradient
+            self._total.on_bucket = self._send if overlaps else None
             yield micro_batch, self._total
 
     def _send(self, bucket: int) -> None:

@@ -11,7 +11,8 @@ from instep.checkpoint.parts import Restored, Snapshot
 from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch
-from instep.parallel.buffers import Buffers, SavedBuffers
+from instep.parallel import drift
+from instep.parallel.buffers import Buffers, SavedBuffers, merged
 from instep.parallel.flat import Layout, flat_dtype
 from instep.parallel.flat_reducers import BucketReducer
 from instep.parallel.reducer import BufferSizes, Reducer
@@ -39,7 +40,11 @@ class LocalSgdStrategy:
             others = [[rank] for rank in ranks if rank not in self._leaders]
             across = Group(transport, [self._leaders, *others])
 
-        self._buffers, self._dtype = Buffers.of(state.model), flat_dtype(state.parameters)
+        self._buffers, self._dtype = (
+            Buffers.of(state.model, state.buffer_rules),
+            flat_dtype(state.parameters),
+        )
+        self._unaveraged = self._buffers.counters + self._buffers.added + self._buffers.others
         #: The round's first weights, and the running statistics after them.
         self._start = self._read()
         self._parameter_count = sum(view.numel() for view in self._views()[: len(state.parameters)])
@@ -56,14 +61,16 @@ class LocalSgdStrategy:
             )
         self._count, self._passes = 0.0, 0
         self._unshared_sums: list[means.Sums] = []
-        self._dropped_round = False
+        self._dropped_round, self._last_round_at = False, -1
 
     def start(self) -> None:
         self._state.broadcast(self._world.group)
-        self._start = self._read()
+        self._begin_round()
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
-        return BucketReducer(self.replica, Layout(parameters, *buffers))
+        return BucketReducer(
+            self.replica, Layout(parameters, *buffers, self._state.sparse_parameters())
+        )
 
     def first_micro_batch(self, batch: LocalBatch) -> int | None:
         if not self._has_peers:
@@ -71,17 +78,22 @@ class LocalSgdStrategy:
         leads = self.replica.index == 0 and batch.micro_batches
         return batch.micro_batches[0].number if leads else None
 
-    def end_pass(self, sums: means.Sums, applied: bool) -> None:
-        self._count += sums["loss"][1] if applied else 0
+    def end_pass(self, sums: means.Sums, count: float) -> None:
+        self._count += count
         self._passes += 1
         if self._has_peers:
             self._unshared_sums.append(sums)
         else:
             self._on_sums(sums)
 
+    def end_failed_pass(self) -> bool:
+        return self._has_peers
+
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
         every = self._settings.every
-        if ends_epoch if every == "epoch" else not ends_epoch and steps % every == 0:
+        due = ends_epoch if every == "epoch" else not ends_epoch and steps % every == 0
+        if due and steps != self._last_round_at:
+            self._last_round_at = steps
             self._end_round(f"averaging (epoch {epoch}, step {steps})")
 
     def requests_due(self, mine: int, received: int) -> int:
@@ -92,9 +104,10 @@ class LocalSgdStrategy:
     @contextmanager
     def averaged(self, call: str) -> Iterator[None]:
         if not self._passes or not self._has_peers:
+            drift.repair(self._world, self._world.group, self._state.model, call)
             yield
             return
-        own, buffers = self._read(), SavedBuffers(self._buffers.counters + self._buffers.others)
+        own, buffers = self._read(), SavedBuffers(self._unaveraged)
         self._write(self._start - self._mean_delta(call, None))
         try:
             yield
@@ -104,6 +117,7 @@ class LocalSgdStrategy:
 
     def finish(self, final_weights: Callable[[], dict[str, Any] | None]) -> None:
         self._end_round("finish")
+        drift.repair(self._world, self._world.group, self._state.model, "finish")
         # A run that had ended took an outer step which its last checkpoint does not hold.
         if self._dropped_round and (ended := final_weights()):
             weights.load_plain_state_dict(self._state.model, ended)
@@ -118,19 +132,29 @@ class LocalSgdStrategy:
             outer.add_(self._velocity, alpha=momentum)
         outer.mul_(self._settings.lr)
         self._write(self._start - delta)
+        self._begin_round()
+
+    def _begin_round(self) -> None:
         self._start, self._count, self._passes = self._read(), 0.0, 0
+        slots = enumerate(self._unaveraged)
+        self._buffer_starts = {i: slot.get().clone() for i, slot in slots if slot.rule}
 
     def _mean_delta(self, call: str, compressor: Compressor | None) -> torch.Tensor:
-        """How far the replicas have moved this round. Unaveraged buffers become worker 0's."""
-        world, unaveraged = self._world, self._buffers.counters + self._buffers.others
+        """How far the replicas have moved this round. Other buffers are merged by their rules."""
+        world = self._world
         leads = world.rank in self._leaders
         with world.group.calls(call):
-            buffers = [slot.get() for slot in unaveraged] if world.is_main else None
+            slots = enumerate(self._unaveraged)
+            buffers = {i: slot.get() for i, slot in slots if world.is_main or slot.rule}
             mine = (self._count, self._unshared_sums, buffers) if leads else None
             counts, sums, values = zip(*filter(None, world.group.gather(call, mine)), strict=True)
             self._share_sums(sums)
-            for slot, value in zip(unaveraged, values[0], strict=True):
-                slot.put(value)
+            shares = [count / (sum(counts) or 1) for count in counts]
+            for index, slot in enumerate(self._unaveraged):
+                theirs = [each[index] for each in values if index in each]
+                slot.put(
+                    merged(slot.rule, self._buffer_starts.get(index, slot.get()), theirs, shares)
+                )
             share = self._count / sum(counts) if sum(counts) and leads else 0
             delta = (self._start - self._read()).mul_(share)
             if compressor and leads:
@@ -168,7 +192,10 @@ class LocalSgdStrategy:
         residual = self._compressor and self._compressor.residual
         snapshot.own["round"] = {"count": self._count, "residual": residual}
         outer = {"start": self._start, "velocity": self._velocity, "passes": self._passes}
-        snapshot.shared["round"] = outer
+        snapshot.shared["round"] = outer | {
+            "buffers": self._buffer_starts,
+            "ended_at": self._last_round_at,
+        }
         with self.averaged("checkpoint"):
             self._state.save_shared(snapshot, copy=self._has_peers)
         if self._has_peers and self.replica.index == 0:
@@ -186,10 +213,12 @@ class LocalSgdStrategy:
         elif self._has_peers:
             replica = restored.workers[self.replica.members[0]].get("replica", replica)
         self._state.load(restored, replica)
-        self._start = self._read()
+        self._begin_round()
         self._velocity.copy_(outer["velocity"])
         if not self._dropped_round:
             self._start.copy_(outer["start"])
+            self._last_round_at = outer.get("ended_at", -1)
+            self._buffer_starts |= outer.get("buffers", {})
             self._count, self._passes = restored.own["round"]["count"], outer["passes"]
             if self._compressor:
                 self._compressor.residual.copy_(restored.own["round"]["residual"])

@@ -41,6 +41,10 @@ class Totals(NamedTuple):
     gradient_is_finite: bool
     #: The stop and save requests of all workers, or-ed together.
     requests: int
+    #: A worker's pass raised an exception, so the rest means nothing.
+    failed: bool
+    #: All workers gave the same `checksum`.
+    equal: bool
     buffer_deltas: torch.Tensor
     buffer_flags: Sequence[float]
 
@@ -66,7 +70,8 @@ class Reducer(Protocol):
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, Accumulator]]:
         """Each micro-batch, with the place for its results."""
 
-    def reduce(self, pass_id: PassId, requests: int) -> Totals: ...
+    def reduce(self, pass_id: PassId, requests: int, checksum: int, failed: bool) -> Totals:
+        """After a failure, `accumulate` need not have been iterated to its end."""
 
     def set_gradients(self, scale: float) -> None:
         """Put the summed gradient, times `scale`, into `.grad`."""

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from instep import weights
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.checkpoint.run_state import load_state_dict
 from instep.comm.group import Group
 from instep.errors import CheckpointError, NonFiniteError, UsageError
+from instep.parallel.buffers import Rules
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
@@ -21,13 +22,20 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
 class ReplicaState:
     """Format 1 calls the extra parameters "loose", and the record of freezing "thawing"."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], precision: Any) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], precision: Any, rules: Rules
+    ) -> None:
+        self.buffer_rules = rules
         self.model, self._optimizers, self._precision = model, optimizers, precision
         own = dict.fromkeys(model.parameters())
         #: Parameters that an optimizer trains outside the model, such as a loss's temperature.
         self._extra = [p for p in dict.fromkeys(parameters_of(optimizers)) if p not in own]
         self.parameters: list[torch.Tensor] = [*own, *self._extra]
         self._trained_at_first = [parameter.requires_grad for parameter in self.parameters]
+
+    def sparse_parameters(self) -> set[torch.Tensor]:
+        """Those whose optimizer needs a sparse gradient."""
+        return set(parameters_of([o for o in self._optimizers if isinstance(o, SparseAdam)]))
 
     def broadcast(self, group: Group) -> None:
         """Give every worker the weights of worker 0."""

@@ -114,8 +114,11 @@ class Requests:
         try:
             yield
         except BaseException:
-            self._user_asked = False
+            self.cancel_users_save()
             raise
+
+    def cancel_users_save(self) -> None:
+        self._user_asked = False
 
     @contextmanager
     def saving(self, steps: int) -> Iterator[None]:

@@ -30,8 +30,11 @@ class Strategy(Part, Protocol):
     def first_micro_batch(self, batch: LocalBatch) -> int | None:
         """The number of the replica's first micro-batch. It may be None on the other workers."""
 
-    def end_pass(self, sums: Sums, applied: bool) -> None:
-        """Take the replica's sums of a backward pass."""
+    def end_pass(self, sums: Sums, count: float) -> None:
+        """Take the replica's sums of a backward pass, and what its gradient counted for."""
+
+    def end_failed_pass(self) -> bool:
+        """Whether it must count as a skipped step, because other replicas have gone on."""
 
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:
         """Follows each step and each epoch, and may come twice for one."""

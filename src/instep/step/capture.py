@@ -14,10 +14,11 @@ import torch
 
 from instep import device
 from instep.data import nested
-from instep.data.plan import LocalBatch, MicroBatch
+from instep.data.plan import MicroBatch
 from instep.means import Values
 from instep.parallel.reducer import Accumulator
-from instep.step.losses import EagerLoss, LossFunction, Trained
+from instep.step.context import Pass
+from instep.step.losses import EagerLoss, Forward, Trained
 from instep.step.precision import Precision
 from instep.step.tape import Program, Tape
 from instep.world import World
@@ -44,26 +45,35 @@ class CapturedLoss(EagerLoss):
         self._shapes: dict[Hashable, _Shape] = {}
         self._scale, self._has_noted = precision.scale, False
 
-    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
-        super().begin(loss_fn, batch, weight)
-        if self._scale != self._precision.scale:  # The tapes hold it as a constant.
-            self._scale = self._precision.scale
+    def begin(self, this: Pass) -> None:
+        super().begin(this)
+        if self._scale != this.scale:  # The tapes hold it as a constant.
+            self._scale = this.scale
             self._shapes.clear()
 
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> Values:
+        if not micro_batch.samples:
+            return {}
+        self._done: Forward | None = None
         values, gradients = self._run(micro_batch)
-        into.add_gradients(gradients, empty=values["loss"][1] == 0)
+        if self._done and self._done.loss.requires_grad:  # Outside the tape, which would record it.
+            self._show_to_hooks(self._done, micro_batch)
+            values = {name: (value.detach(), count) for name, (value, count) in values.items()}
+        self._done = None
+        into.add_gradients(gradients, empty="loss" in values and values["loss"][1] == 0)
         return values
 
     def _differentiate(self, micro_batch: MicroBatch) -> Result:
-        (values, loss, weight), parameters = self._forward(micro_batch), self._trained.parameters
-        if not loss.requires_grad:
-            return values, [None] * len(parameters)
-        return values, torch.autograd.grad(loss, parameters, weight, allow_unused=True)
+        self._done = done = self._forward(micro_batch)
+        parameters = self._trained.parameters
+        if not done.loss.requires_grad:
+            return done.values, [None] * len(parameters)
+        options = {"allow_unused": True, "retain_graph": True}
+        return done.values, torch.autograd.grad(done.loss, parameters, done.weight, **options)
 
     def _run(self, micro_batch: MicroBatch) -> Result:
         differentiate = partial(self._differentiate, micro_batch)
-        kind = self._loss_fn, self._weight, micro_batch.samples
+        kind = self._loss_fn, self._pass.divisor, micro_batch.samples
         inputs, structure = nested.flatten(micro_batch.data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
             return self._run_eagerly("a batch holds more than tensors", differentiate)

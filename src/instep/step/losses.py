@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from instep import means
-from instep.data.plan import LocalBatch, MicroBatch
+from instep.data.plan import MicroBatch
 from instep.errors import UsageError
-from instep.parallel.reducer import Accumulator
+from instep.parallel.reducer import Accumulator, Empty
+from instep.step.context import LossFunction, Pass
 from instep.step.precision import Precision
-
-LossFunction = Callable[[Any, Any], Any]
 
 
 class Trained(NamedTuple):
@@ -28,14 +27,21 @@ class Trained(NamedTuple):
 
 
 class Loss(Protocol):
-    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
-        """Every worker calls it before a step's micro-batches, so it may look at all of them.
-
-        The gradient that is wanted is `weight` times that of the loss's total.
-        """
+    def begin(self, this: Pass) -> None:
+        """Every worker calls it before the micro-batches, so it may look at all of them."""
 
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         """Add a micro-batch's gradient, and return its values, with the loss under "loss"."""
+
+
+class Forward(NamedTuple):
+    values: means.Values
+    loss: torch.Tensor
+    #: The gradient from which the backward pass starts.
+    weight: torch.Tensor
+    empty: Empty
+    #: The user returned a scalar, and stated no count.
+    is_bare: bool
 
 
 class EagerLoss:
@@ -44,29 +50,42 @@ class EagerLoss:
     def __init__(self, trained: Trained, precision: Precision) -> None:
         self._trained, self._precision = trained, precision
 
-    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
-        self._loss_fn, self._weight = loss_fn, weight
+    def begin(self, this: Pass) -> None:
+        self._pass, self._loss_fn = this, this.loss_fn
 
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
-        values, loss, weight = self._forward(micro_batch)
-        if loss.requires_grad:
+        if not micro_batch.samples:
+            return {}
+        done = self._forward(micro_batch)
+        if done.loss.requires_grad:
+            self._show_to_hooks(done, micro_batch)
             inputs = self._trained.parameters if self._trained.only_these else None
-            with into.collecting(empty=values["loss"][1] == 0):
-                torch.autograd.backward(loss, weight, inputs=inputs)
-        return values
+            with into.collecting(done.empty):
+                torch.autograd.backward(done.loss, done.weight, inputs=inputs)
+        return done.values
 
-    def _forward(self, micro_batch: MicroBatch) -> tuple[means.Values, torch.Tensor, torch.Tensor]:
-        """The values, the loss among them, and the weight of its gradient."""
+    def _show_to_hooks(self, done: Forward, micro_batch: MicroBatch) -> None:
+        for hook in self._pass.hooks if done.is_bare else ():
+            hook.see_bare_loss(done.loss, micro_batch)
+
+    def _forward(self, micro_batch: MicroBatch) -> Forward:
         with self._precision.autocast():
-            values = _as_values(_call(self._loss_fn, self._trained.model, micro_batch), micro_batch)
-        loss, count = values["loss"]
-        if not loss.requires_grad and count:
+            returned = call(self._loss_fn, self._trained.model, micro_batch)
+            values = as_values("loss_fn", returned, micro_batch.samples)
+        returned = returned["loss"] if isinstance(returned, Mapping) else returned
+        if "loss" in values:
+            loss, count = values["loss"]
+            weight = count * (self._pass.scale / self._pass.divisor)
+        else:
+            (loss, count), weight = values[means.SUMMED_LOSS], self._pass.scale
+        # A constant 0 is how plain code says that a micro-batch has nothing to learn.
+        if not loss.requires_grad and count and loss != 0:
             raise UsageError(
                 "loss_fn returned a loss that has no gradient. Return the tensor itself, without "
                 ".item(), .detach() or no_grad; for a micro-batch with nothing to learn, "
                 "Mean(0, 0)."
             )
-        return values, loss, _as_scalar(count * self._weight, loss)
+        return Forward(values, loss, as_scalar(weight, loss), count == 0, returned is loss)
 
 
 class CompiledLoss(EagerLoss):
@@ -76,15 +95,15 @@ class CompiledLoss(EagerLoss):
         super().__init__(trained, precision)
         self._compiled: dict[LossFunction, LossFunction] = {}
 
-    def begin(self, loss_fn: LossFunction, batch: LocalBatch, weight: float) -> None:
-        if loss_fn not in self._compiled:
-            self._compiled[loss_fn] = torch.compile(loss_fn)
-        super().begin(self._compiled[loss_fn], batch, weight)
+    def begin(self, this: Pass) -> None:
+        if this.loss_fn not in self._compiled:
+            self._compiled[this.loss_fn] = torch.compile(this.loss_fn)
+        self._pass, self._loss_fn = this, self._compiled[this.loss_fn]
 
 
-def _call(loss_fn: LossFunction, model: nn.Module, micro_batch: MicroBatch) -> Any:
+def call(function: LossFunction, model: nn.Module, micro_batch: MicroBatch) -> Any:
     try:
-        return loss_fn(model, micro_batch.data)
+        return function(model, micro_batch.data)
     except ValueError as error:
         raised_in = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
         if micro_batch.samples == 1 and F.batch_norm.__code__ in raised_in:
@@ -95,22 +114,20 @@ def _call(loss_fn: LossFunction, model: nn.Module, micro_batch: MicroBatch) -> A
         raise
 
 
-def _as_values(returned: Any, micro_batch: MicroBatch) -> means.Values:
+def as_values(function: str, returned: Any, samples: int) -> means.Values:
     if not isinstance(returned, Mapping):
-        return {"loss": means.weigh("What loss_fn returned", returned, micro_batch.samples)}
-    means.refuse_model_output("loss_fn", returned)
+        return dict([means.entry("loss", f"What {function} returned", returned, samples)])
+    means.refuse_model_output(function, returned)
     if "loss" not in returned:
         raise UsageError(
-            f'loss_fn returned a dict with the keys {list(returned)}. It needs "loss" to '
+            f'{function} returned a dict with the keys {list(returned)}. It needs "loss" to '
             "train on; the rest is logged."
         )
-    return {
-        str(name): means.weigh(f"loss_fn's {name!r}", value, micro_batch.samples)
-        for name, value in returned.items()
-    }
+    items = returned.items()
+    return dict(means.entry(str(k), f"{function}'s {k!r}", value, samples) for k, value in items)
 
 
-def _as_scalar(weight: means.Count, like: torch.Tensor) -> torch.Tensor:
+def as_scalar(weight: means.Count, like: torch.Tensor) -> torch.Tensor:
     if isinstance(weight, torch.Tensor):
         return weight.to(like.dtype)
     if like.dtype == torch.float16 and weight > torch.finfo(like.dtype).max:

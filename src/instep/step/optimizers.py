@@ -63,7 +63,22 @@ class Optimizers:
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         if not self._ready:
             raise UsageError("Call clip_grad_norm between trainer.backward and trainer.update.")
-        return nn.utils.clip_grad_norm_(self._trained[self._last_choice], max_norm, norm_type)
+        parameters = self._trained[self._last_choice]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not any(gradient.is_sparse for gradient in gradients):
+            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        norm = nn.utils.get_total_norm(values, norm_type)
+        for gradient in gradients:
+            gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def discard(self, choice: Choice) -> None:
+        """Leave nothing of a pass that failed."""
+        for parameter in self._trained[choice]:
+            parameter.grad = None
+        for index in choice:
+            self._ready.pop(index, None)
 
     def step(self, optimizer: Any) -> Choice:
         """Step the given optimizers, or those of the last pass, where the gradient is finite."""

@@ -1,5 +1,6 @@
 """Mixed precision, and fp16's loss scale."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,13 +28,19 @@ class Precision:
         dtype = _DTYPES[self.name]
         return nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
 
-    def update_scale(self, overflowed: bool) -> bool:
-        """Adjust the scale after a pass. True if the scale may have caused an overflow."""
+    def update_scale(self, overflowed: bool, count_per_sample: float = 1) -> bool:
+        """Adjust the scale after a pass. True if the scale may have caused an overflow.
+
+        The gradient is summed over a sample's elements or tokens, which scales it further.
+        """
         if self.name != "fp16":
             return False
         if overflowed:
-            was_scaled = self.scale > 1
-            self.scale, self._clean_steps = max(1.0, self.scale / 2), 0
+            least = 2.0 ** -math.ceil(math.log2(max(1, count_per_sample)))
+            was_scaled, self._clean_steps = self.scale > least, 0
+            self.scale = max(least, self.scale / 2)
+            if least * _FIRST_SCALE <= 1:  # Halving alone would skip dozens of steps.
+                self.scale = min(self.scale, least * _FIRST_SCALE)
             return was_scaled
         self._clean_steps += 1
         if self._clean_steps == _STEPS_TO_GROW:

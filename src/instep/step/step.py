@@ -1,27 +1,33 @@
 """One training step: the passes, the reduction and the update. `Step.run` has all of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from instep import rng
+from instep import means, rng
 from instep.checkpoint.parts import Restored, Snapshot
+from instep.comm import failures
 from instep.data.plan import LocalBatch
-from instep.errors import NonFiniteError
-from instep.parallel.buffers import BufferMerger
+from instep.errors import MismatchError, NonFiniteError, UsageError
+from instep.parallel.buffers import BufferMerger, Rules
 from instep.parallel.flat import flat_dtype
 from instep.parallel.reducer import PassId, Reducer, Totals
 from instep.parallel.requests import Requests
 from instep.parallel.strategy import Strategy
-from instep.step.losses import Loss, LossFunction, Trained
+from instep.step.context import Hook, LossFunction, Pass
+from instep.step.losses import Loss, Trained
 from instep.step.optimizers import Choice, Optimizers
 from instep.step.precision import Precision
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog
 from instep.world import World
+
+_NOTHING = (0.0, 0.0, 1.0)
 
 
 class _Setup(NamedTuple):
@@ -41,6 +47,8 @@ class Step:
     _world: World
     _optimizers: Optimizers
     _make_loss: Callable[[Trained], Loss]
+    _hooks: Sequence[Hook]
+    _buffer_rules: Rules
     _precision: Precision
     _strategy: Strategy
     _requests: Requests
@@ -50,97 +58,178 @@ class Step:
 
     def __post_init__(self) -> None:
         self._rng = rng.ForkedRng(self._world.device)
+        self._seed = partial(self._rng.seed, self._world.seed)
+        self._steps_batches_again = False
         self._setups: dict[Choice, _Setup] = {}
         #: Reducers' states from a checkpoint, until the reducer is made.
         self._restored: dict[Choice, dict[str, Any]] = {}
         #: The global batches trained on.
         self.count = 0
+        self._age, self._kind = 0, (0, 0)
 
     def begin(self, epoch: int, batch: LocalBatch) -> None:
         """Make `batch` the one that `run` and `update` work on."""
         self._epoch, self._batch, self._passes = epoch, batch, 0
         self._updated: set[int] = set()
+        self._age += 1
+        if self._kind != (epoch, batch.global_samples):
+            self._kind = epoch, batch.global_samples
+            for hook in self._hooks:
+                hook.wakes_at = 0
 
     @property
     def has_updated(self) -> bool:
         return bool(self._updated)
 
     def run(self, loss_fn: LossFunction, optimizer: Any, updates: bool) -> torch.Tensor:
-        """Leave the gradient of the batch's mean loss in `.grad`, and return that loss."""
-        batch, strategy, replica = self._batch, self._strategy, self._strategy.replica
+        """Leave the gradient of the batch's loss in `.grad`, and return that loss."""
+        batch, replica = self._batch, self._strategy.replica
         choice = self._optimizers.choose(optimizer)
         _, dtype, loss, reducer, buffers = self._setup_for(choice)
-        pass_id = PassId(self._epoch, batch.number, self._passes)
-        step = self.count + (not self._updated)
-        # The loss's true count is known only after the reduction. It is mostly the samples, so
-        # dividing by those now saves a pass over the gradient then.
-        divisor, scale = batch.global_samples, self._precision.scale
-        if replica.singleton:
-            divisor = sum(each.samples for each in batch.micro_batches) or 1
+        this = self._describe_pass(loss_fn, buffers)
 
         # 1. A forward and a backward pass over each of this worker's micro-batches.
-        first = strategy.first_micro_batch(batch)
+        micro_batches, error = reducer.accumulate(batch), None
         buffers.begin()
-        with self._rng:
-            loss.begin(loss_fn, batch, scale / divisor)
-            for micro_batch, accumulator in reducer.accumulate(batch):
-                self._rng.seed(self._world.seed, *pass_id, micro_batch.number)
-                accumulator.add_values(loss.backward(micro_batch, accumulator))
-                # Each micro-batch starts from the same buffers, whichever worker runs it.
-                weight = micro_batch.samples / divisor
-                buffers.collect(accumulator, weight, first=micro_batch.number == first)
+        try:
+            with self._rng:
+                for hook in self._hooks:
+                    if hook.wakes_at <= self._age and hook.begin(this):
+                        this.hooks.append(hook)
+                loss.begin(this)
+                for micro_batch, accumulator in micro_batches:
+                    this.enter(micro_batch)
+                    accumulator.add_values(loss.backward(micro_batch, accumulator))
+                    for hook in this.hooks:
+                        hook.after_backward(micro_batch)
+                    # Each micro-batch starts from the same buffers, whichever worker runs it.
+                    weight = micro_batch.samples / this.divisor
+                    buffers.collect(accumulator, weight, first=micro_batch.number == this.first)
+        except MismatchError:
+            raise
+        except Exception as raised:  # The others are told in the reduction, and raise it too.
+            error = raised
+        finally:
+            to_compare = [number for hook in this.hooks for number in hook.end_micro_batches()]
 
         # 2. The reduction. Afterwards the replica's workers hold the same numbers, so all take
-        # the same decision on a NaN, and on the stop and save requests that came with them.
-        with replica.call("step"):
-            totals = reducer.reduce(pass_id, self._requests.mine())
-            total, count = totals.sums["loss"]
-            finite = math.isfinite(total) and totals.gradient_is_finite
-            if finite:
-                buffers.merge(totals, divisor / (totals.samples or 1))
+        # the same decision on an error, on a NaN, and on the stop and save requests.
+        with replica.call("step"), self._deadline_after(error):
+            requests, checksum = self._requests.mine(), hash(tuple(to_compare))
+            totals = reducer.reduce(this.id, requests, checksum, failed=error is not None)
+            self._requests.receive(totals.requests)
+            if totals.failed:
+                error = self._shared(error)
+            else:
+                value, count, scale = self._global_loss(totals, this)
+                finite = math.isfinite(value) and totals.gradient_is_finite
+                if finite:
+                    buffers.merge(totals, this.divisor / (totals.samples or 1))
+                for hook in this.hooks:
+                    hook.after_reduction(finite, totals.equal)
+        if error is not None:
+            self._abandon(this, choice)
+            raise error
         if count:
-            reducer.set_gradients(divisor / (count * scale))
-        self._check_finite(totals, pass_id, step)
-        self._requests.receive(totals.requests)
+            reducer.set_gradients(scale)
+        self._check_finite(value, totals.gradient_is_finite, count / this.divisor, this.id)
         self._optimizers.gradient_ready(choice, finite)
 
         # 3. The log.
-        self._log.begin_pass(step, pass_id.epoch, pass_id.repeat)
-        strategy.end_pass(totals.sums, applied=finite)
-        if not finite:
-            self._log.record({"skipped": True})
-        if not pass_id.repeat:
-            self._meter.add_loss(total, count)
-        self._passes += 1
+        self._log_pass(this.id, totals.sums, count if finite else None)
+        if not this.id.repeat:
+            self._meter.add_loss(value * count, count)
 
         # 4. The update. `trainer.backward` leaves it to the user, who may clip first.
         if updates:
             self.update(None)
-        mean = total / count if count else 0.0
-        return torch.scalar_tensor(mean, dtype=dtype, device=self._world.device)
+        return torch.scalar_tensor(value, dtype=dtype, device=self._world.device)
 
     def update(self, optimizer: Any) -> None:
         """Step the given optimizers, or those of the last pass."""
-        choice = self._optimizers.step(optimizer)
+        self._count_update(self._optimizers.step(optimizer))
+
+    def _count_update(self, choice: Choice) -> None:
+        everything = len(self._optimizers.all)
         if not self._updated:
             self.count += 1
             self._meter.add_samples(self._batch.global_samples)
+        self._steps_batches_again |= len(self._updated) == everything
         self._updated.update(choice)
-        if len(self._updated) == len(self._optimizers.all):
+        # Where more updates may follow, the round's end waits until the loop advances.
+        if len(self._updated) == everything and not self._steps_batches_again:
             self._strategy.end_round_if_due(self._epoch, self.count)
 
-    def _check_finite(self, totals: Totals, pass_id: PassId, step: int) -> None:
+    def _describe_pass(self, loss_fn: LossFunction, buffers: BufferMerger) -> Pass:
+        batch, pass_id = self._batch, PassId(self._epoch, self._batch.number, self._passes)
+        # The loss's true count is known only after the reduction. It is mostly the samples, so
+        # dividing by those now saves a pass over the gradient then.
+        divisor = batch.global_samples
+        if self._strategy.replica.singleton:
+            divisor = sum(each.samples for each in batch.micro_batches) or 1
+        scale, first = self._precision.scale, self._strategy.first_micro_batch(batch)
+        age, seed = self._age, self._seed
+        return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, seed, [])
+
+    def _global_loss(self, totals: Totals, this: Pass) -> tuple[float, float, float]:
+        """The replica's loss, what it counts for, and the factor from its gradient to `.grad`."""
+        total, count = totals.sums["loss"]
+        summed, is_summed = totals.sums.get(means.SUMMED_LOSS, (0.0, 0.0))
+        if not is_summed:
+            return (
+                (total / count, count, this.divisor / (count * this.scale)) if count else _NOTHING
+            )
+        if total:
+            raise UsageError(
+                "loss_fn returned a Sum for some micro-batches only. Return it for all."
+            )
+        # A replica's sum is over its share of the batch, and the replicas are averaged.
+        is_share = self._strategy.replica.size < self._world.size
+        factor = this.batch.global_samples / totals.samples if is_share else 1
+        return summed, totals.samples, factor / this.scale
+
+    def _log_pass(self, pass_id: PassId, sums: means.Sums, count: float | None) -> None:
+        """`count` is None for a pass that is skipped."""
+        self._log.begin_pass(self.count + (not self._updated), pass_id.epoch, pass_id.repeat)
+        self._strategy.end_pass(sums, count or 0)
+        if count is None:
+            self._log.record({"skipped": True})
+        self._passes += 1
+
+    def _deadline_after(self, error: Exception | None) -> AbstractContextManager[None]:
+        """The others may be waiting for this worker in a collective of the model's own."""
+        watchdog = self._world.job.watchdog
+        return watchdog.failing_unless_done(error) if error and watchdog else nullcontext()
+
+    def _shared(self, error: Exception | None) -> Exception | None:
+        try:
+            failures.gather_or_raise(self._strategy.replica, "step", None, error)
+        except Exception as raised:
+            error = raised
+        return error
+
+    def _abandon(self, this: Pass, choice: Choice) -> None:
+        this.buffers.undo()
+        self._optimizers.discard(choice)
+        if self._strategy.end_failed_pass():
+            self._log_pass(this.id, {}, None)
+            self._count_update(choice)
+
+    def _check_finite(
+        self, loss: float, gradient_is_finite: bool, count_per_sample: float, pass_id: PassId
+    ) -> None:
         what = "loss"
-        if math.isfinite(totals.sums["loss"][0]):
+        if math.isfinite(loss):
             what = "gradient"
-            scale_was_too_large = self._precision.update_scale(not totals.gradient_is_finite)
-            if totals.gradient_is_finite or scale_was_too_large:
+            was_scaled = self._precision.update_scale(not gradient_is_finite, count_per_sample)
+            if gradient_is_finite or was_scaled:
                 return
         if not self._skips_nonfinite:
+            hint = " If a micro-batch can have nothing to average, return Mean(loss, count)."
             raise NonFiniteError(
-                f"The {what} is NaN or infinite at step {step} (epoch {pass_id.epoch}, batch "
-                f"{pass_id.batch}); no update was made. Check the data and the learning rate, or "
-                'pass on_nonfinite="skip".'
+                f"The {what} is NaN or infinite at step {self.count + (not self._updated)} (epoch "
+                f"{pass_id.epoch}, batch {pass_id.batch}); no update was made. Check the data and "
+                f'the learning rate, or pass on_nonfinite="skip".{hint * (what == "loss")}'
             )
 
     def _setup_for(self, choice: Choice) -> _Setup:
@@ -148,7 +237,7 @@ class Step:
         parameters, setup = self._optimizers.parameters(choice), self._setups.get(choice)
         if setup is None or setup.ids != list(map(id, parameters)):
             trained = self._optimizers.prepare(choice)
-            buffers = BufferMerger(trained.model, self._strategy.replica)
+            buffers = BufferMerger(trained.model, self._buffer_rules, self._strategy.replica)
             reducer = self._strategy.make_reducer(trained.parameters, buffers.sizes)
             if setup:
                 reducer.load_state_dict(setup.reducer.state_dict(), own=True)
@@ -161,6 +250,7 @@ class Step:
     def save(self, snapshot: Snapshot) -> None:
         made = {choice: setup.reducer.state_dict() for choice, setup in self._setups.items()}
         snapshot.shared["steps"], snapshot.own["passes"] = self.count, self._restored | made
+        snapshot.shared["steps_batches_again"] = self._steps_batches_again
 
     def load(self, restored: Restored) -> None:
         # A replica's reducers must agree, also where it is made of other workers than before.
@@ -168,3 +258,4 @@ class Step:
         leader = 0 if restored.resized else self._strategy.replica.members[0]
         source = restored.own if self._own_states else restored.workers[leader]
         self.count, self._restored = restored.shared["steps"], source["passes"]
+        self._steps_batches_again = restored.shared.get("steps_batches_again", False)

@@ -76,6 +76,8 @@ class Tape(TorchDispatchMode):
     def _obstacle(self, operator: Any, args: Any, kwargs: Any, result: Any) -> str | None:
         if _READS_VALUES.intersection(operator.tags) and not _is_gather(operator, args):
             return f"reads a tensor's values ({operator})"
+        if operator.namespace == "c10d":
+            return f"exchanges values between workers ({operator})"
         if self._device.type == "cpu":
             return None
         # A CUDA graph repeats only the device's work. A literal is copied there from the host.

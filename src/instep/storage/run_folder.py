@@ -61,9 +61,10 @@ class RunFolder:
         mark = self.path / ".job"
         if not self._world.is_main:
             shared = mark.exists() and mark.read_text() == token
-            self.is_writer = not shared and self._acquire()
+            self.is_writer = not shared and self.try_lock()
 
-    def _acquire(self) -> bool:
+    def try_lock(self) -> bool:
+        """Local."""
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             # One lock for the process, so that a notebook can make its trainer again.
@@ -78,7 +79,7 @@ class RunFolder:
 
     def lock(self) -> None:
         """Local."""
-        if self.is_writer and not self._acquire():
+        if self.is_writer and not self.try_lock():
             raise CheckpointError(
                 f"Another job is running in {self.path}. Wait for it or stop it, or give this "
                 "one a folder of its own."

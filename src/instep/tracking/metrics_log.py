@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
-from instep.means import Sums
+from instep.means import Sums, results
 from instep.storage import files
 from instep.storage.run_folder import RunFolder
 
@@ -25,6 +25,8 @@ Row = dict[str, Any]
 Tracker = Callable[[Row], None]
 
 _NAME = "metrics.jsonl"
+# A loss dict's keys that the row needs for itself.
+_RENAMED = {name: f"loss_fn/{name}" for name in ("step", "epoch")}
 
 
 def length_before(path: Path, step: int) -> int:
@@ -67,9 +69,8 @@ class MetricsLog:
 
     def add_means(self, sums: Sums) -> None:
         row, suffix = self._waiting.popleft()
-        for name, (total, weight) in sums.items():
-            if weight:
-                row[name + suffix] = total / weight
+        for name, value in results(sums).items():
+            row[_RENAMED.get(name, name) + suffix] = value
         self._unwritten = True
 
     def record(self, values: Mapping[str, Any]) -> None:

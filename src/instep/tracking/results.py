@@ -28,18 +28,35 @@ class Results:
         self.metrics: dict[str, Any] = {}
         #: What `summary.json` holds, once the run has ended.
         self.summary: dict[str, Any] | None = None
+        self._overrides: list[dict[str, Any]] = []
+        self._unlogged_changes: list[dict[str, Any]] = []
+        self._earlier_warnings: dict[str, str] = {}
 
-    def describe_run(self, description: dict[str, Any], resumed: bool) -> None:
+    def describe_run(self, description: dict[str, Any], resumed: bool, steps: int) -> None:
         def write() -> None:
             if not resumed and (name := self._log.set_aside()):
                 self._world.note(
                     "an earlier attempt ended before its first checkpoint, so this one starts "
                     f"from step 0. Its log is now {name}."
                 )
-            if not resumed or not (self._folder.path / "run.json").exists():
+            for change in self._unlogged_changes:
+                self._folder.add_event("override", **change)
+            if (
+                not resumed
+                or self._unlogged_changes
+                or not (self._folder.path / "run.json").exists()
+            ):
                 self._folder.write("run.json", files.json_bytes(description, indent=2))
 
+        for change in self._unlogged_changes:
+            change["step"] = steps
+            self._world.note("from here on {what} is {now}, in place of {before}.".format(**change))
+        self._overrides += self._unlogged_changes
         self._folder.on_writers("resuming", write)
+
+    def record_override(self, what: str, before: Any, now: Any) -> None:
+        """A setting that this resume changes on purpose. Local."""
+        self._unlogged_changes.append({"what": what, "before": before, "now": now})
 
     def reopen(self) -> None:
         """The run goes on. Local."""
@@ -49,7 +66,7 @@ class Results:
         """Local."""
         self.metrics = metrics
         if self.summary is not None:
-            self.summary["metrics"] = metrics
+            self.summary |= {"metrics": metrics, "warnings": list(self._warnings().values())}
             self._folder.write("summary.json", files.json_bytes(self.summary, indent=2))
 
     def finish(self, steps: int) -> None:
@@ -67,6 +84,8 @@ class Results:
             "bytes_sent": sum(worker["bytes_sent"] for worker in workers),
             "waiting_share": self._meter.waiting_share(),
             "by_worker": workers,
+            "warnings": list(self._warnings().values()),
+            "overrides": self._overrides,
         }
 
         def write() -> dict[str, Any]:
@@ -90,6 +109,9 @@ class Results:
             found = torch.load(self._folder.path / "model.pt", weights_only=True)
         return self._world.group.broadcast("finish", found)
 
+    def _warnings(self) -> dict[str, str]:
+        return self._earlier_warnings | self._world.warnings
+
     def _summary_at(self, steps: int) -> dict[str, Any] | None:
         with suppress(OSError, ValueError, LookupError):
             summary = json.loads((self._folder.path / "summary.json").read_bytes())
@@ -98,7 +120,12 @@ class Results:
         return None
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared["metrics"] = self.metrics
+        snapshot.shared |= {"metrics": self.metrics, "warnings": self._warnings()}
+        snapshot.shared["overrides"] = self._overrides
 
     def load(self, restored: Restored) -> None:
-        self.metrics = restored.shared["metrics"]
+        self.metrics, self._overrides = (
+            restored.shared["metrics"],
+            restored.shared.get("overrides", []),
+        )
+        self._earlier_warnings = restored.shared.get("warnings", {})

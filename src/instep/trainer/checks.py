@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from instep.checkpoint.run_state import CONFIG
 from instep.data import plan
 from instep.data.loader import Loader
 from instep.errors import DataError, UsageError
@@ -32,14 +33,7 @@ def check_model(world: World, model: Any) -> None:
                 f"The model is wrapped in {type(module).__name__}, and instep does that work "
                 "itself. Pass the plain model:\n  instep.Trainer(world, model.module, ...)"
             )
-        if isinstance(module, nn.SyncBatchNorm):
-            raise UsageError(
-                "SyncBatchNorm would hang where workers have unequal numbers of micro-batches. "
-                "Use plain BatchNorm, and set its group size with the Loader's micro_batch."
-            )
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise UsageError(f"{name} is not initialised yet. Run the model once on a dummy batch.")
         if parameter.device != world.device:
             raise UsageError(
                 f"{name} is on {parameter.device}, and this worker on {world.device}. Call "
@@ -52,9 +46,9 @@ def check_optimizers(world: World, model: nn.Module, given: Any) -> list[Optimiz
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UsageError("Trainer needs a torch.optim.Optimizer, or a list of them.")
     for each in optimizers:
-        if isinstance(each, torch.optim.LBFGS | torch.optim.SparseAdam):
+        if isinstance(each, torch.optim.LBFGS):
             raise UsageError(
-                f"{type(each).__name__} is not supported: a step gives one dense gradient. "
+                f"{type(each).__name__} is not supported: a step gives one gradient. "
                 "Use another optimizer, such as Adam."
             )
     if set(model.parameters()).isdisjoint(parameters_of(optimizers)):
@@ -94,7 +88,7 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
-    kinds = sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
+    kinds = layers_that_depend_on_the_split(model)
     found = sync_notes(sync, loader, kinds) if world.size > 1 else []
     if loader.global_batch and not loader.sharded:
         count = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
@@ -107,9 +101,13 @@ def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str
     return found
 
 
+def layers_that_depend_on_the_split(model: nn.Module) -> list[str]:
+    return sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
+
+
 def _depends_on_cut(module: nn.Module) -> str | None:
     if isinstance(module, BatchNorm) and module.training:
-        return "BatchNorm"
+        return None if isinstance(module, nn.SyncBatchNorm) else "BatchNorm"
     rate = module.p if isinstance(module, _DROPOUTS) else getattr(module, "dropout", 0)
     return "dropout" if isinstance(rate, float) and rate > 0 and module.training else None
 
@@ -149,7 +147,7 @@ def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:
         json.dumps(dict(config), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise UsageError(f"config must hold JSON values: {error}.") from None
-    return {f"the setting {name}": value for name, value in config.items()}
+    return {f"{CONFIG}{name}": value for name, value in config.items()}
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,40 +1,27 @@
 """The loop over epochs and batches, and what happens between two steps."""
 
+import sys
 import time
-from collections.abc import Generator, Iterator, Sequence
+import weakref
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from instep.checkpoint.parts import CheckpointStore, Part, Restored, Snapshot
+from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.loader import Loader
 from instep.data.source import Source
-from instep.errors import InstepError, UsageError
+from instep.errors import InstepError
 from instep.parallel.requests import Requests, exit_status
 from instep.parallel.strategy import Strategy
 from instep.step.step import Step
 from instep.storage.run_folder import RunFolder
+from instep.tracebacks import is_in_a_for_statement
 from instep.tracking.monitor import Monitor
 from instep.tracking.results import Results
+from instep.trainer import at_exit
+from instep.trainer.handles import Batch, Epoch
+from instep.trainer.saver import Saver
 from instep.world import World
-
-
-class Batch:
-    """A global batch, to hand to `Trainer.step`. Its samples are spread over the workers."""
-
-    def __iter__(self) -> Iterator[Any]:
-        raise UsageError("A batch is opaque: pass it to trainer.step, and unpack it in loss_fn.")
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """The batches that are left of one epoch."""
-
-    index: int
-    _batches: Iterator[Batch] = field(repr=False)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._batches
 
 
 @dataclass
@@ -48,9 +35,7 @@ class Loop:
     strategy: Strategy
     requests: Requests
     folder: RunFolder
-    store: CheckpointStore
-    #: The checkpoint's other parts, in the order in which they save and load.
-    parts: Sequence[Part]
+    saver: Saver
     monitor: Monitor
     results: Results
 
@@ -59,9 +44,12 @@ class Loop:
         self.batch: Batch | None = None
         #: The script is ahead of its loop after a resume, so what it logs is in the log already.
         self.repeats_start = False
-        self._epoch, self._finished, self._is_saved = 0, False, False
+        #: Whether the epoch's batch loop has begun, in this attempt or an earlier one.
+        self._epoch, self._opened, self._finished = 0, False, False
         self._limit: int | None = None
-        self._is_inside = self._exhausted = self._has_skipped = False
+        self._is_inside = self._exhausted = self._has_skipped = self._is_read_by_next = False
+        self._exit_key = self.folder.path if self.folder.is_given else id(self)
+        at_exit.forget(self._exit_key)  # An earlier trainer must not save over this one.
 
     @property
     def is_training(self) -> bool:
@@ -69,22 +57,32 @@ class Loop:
 
     def resume(self) -> bool:
         """Load the newest checkpoint, or else start a new run. Returns whether it resumed."""
-        self._is_saved = self.repeats_start = self.store.load([*self.parts, self])
-        if not self._is_saved:
+        self.repeats_start = self.saver.load(self)
+        if not self.repeats_start:
             self.strategy.start()
-        self.requests.schedule.saved(self.step.count, seconds_taken=0)
-        return self._is_saved
+        return self.repeats_start
 
     def epochs(self, n: int, limit: int | None) -> Iterator[Epoch]:
+        # Weak, since Python tells of a `break` by dropping the last reference.
+        self._running = weakref.ref(epochs := self._epochs(n, limit))
+        return epochs
+
+    def _epochs(self, n: int, limit: int | None) -> Generator[Epoch, None, None]:
         self._limit = limit
-        with self._entered(), self.requests.catching_signals():
+        with (
+            self._entered(),
+            self.requests.catching_signals(),
+            self.world.job.idle.watching(self.world.warn),
+        ):
             if self._epoch < n and not self._must_end():
                 self.monitor.start(self.step.count, n, self._total_steps(n))
             while self._epoch < n and not self._must_end():
                 self._exhausted = False
+                self._before_top = self.saver.resumability.checksums() if self._opened else None
                 try:
                     with closing(self._batches()) as batches:
-                        yield Epoch(self._epoch, batches)
+                        self._handle = Epoch(self._epoch, self._opened, batches)
+                        yield self._handle
                 except GeneratorExit:
                     self._pause()
                     raise
@@ -97,14 +95,16 @@ class Loop:
                 if self._epoch < n:
                     self._between_steps()
             if self.results.summary is None:
-                self._end_run(saves=self.requests.user_awaits_save or not self._is_saved)
+                self._end_run(saves=self.requests.user_awaits_save or self.saver.has_unsaved_work)
             self._exit_if_signalled(self.requests.due_at_end())
 
     def ask_to_save(self) -> None:
+        holds_untrained = self.batch is not None and not self.step.has_updated
+        # A loop that is read with `next` may never advance again.
+        if not self._is_inside or (self._is_read_by_next and not holds_untrained):
+            self.saver.save(self)
         if self._is_inside:
             self.requests.ask_to_save(by_user=True)
-        else:
-            self._save_checkpoint()
 
     def finish(self) -> None:
         if not self._finished:
@@ -116,15 +116,24 @@ class Loop:
         self.folder.lock()
         self.results.reopen()
         self._is_inside, self.repeats_start = True, False
+        at_exit.watch(self._exit_key, self._at_exit)
         try:
             yield
         finally:
             self._is_inside = False
+            self.saver.note_pause()
             self.monitor.stop(self._epoch, self.step.count)
             self.folder.unlock()
+            if not self.saver.has_unsaved_steps:
+                at_exit.forget(self._exit_key)
 
     def _batches(self) -> Generator[Batch, None, None]:
         began = time.perf_counter()
+        self._is_read_by_next = not is_in_a_for_statement(sys._getframe(1))
+        if self._before_top and not self._handle.was_asked_if_resumed:
+            self.saver.resumability.check_top_of_epoch(self._before_top, self._epoch)
+        self._opened = True
+        self.strategy.end_round_if_due(self._epoch, self.step.count)  # If a `break` put it off.
         if digest := self.source.begin(self._epoch):
             # Replicas compare it once, since later it would be a wait inside their round.
             group = self.strategy.replica if self.step.count else self.world.group
@@ -133,12 +142,13 @@ class Loop:
             for local_batch in batches:
                 self.monitor.meter.add_loading(time.perf_counter() - began)
                 self.step.begin(self._epoch, local_batch)
-                self.batch, self._is_saved = Batch(), False
+                self.saver.note_progress()
+                self.batch = Batch(local_batch, self.source)
                 yield self.batch
                 self.batch = None
                 if self._finished:
                     return
-                # The step has called this already, unless one of the optimizers was left out.
+                # The step has called this already, unless more updates might have followed.
                 self.strategy.end_round_if_due(self._epoch, self.step.count)
                 if ends := self._must_end():
                     # Saved before the epoch's closing code runs, since the epoch may go on later.
@@ -154,11 +164,11 @@ class Loop:
         """Save here and not in the step, or the user's scheduler would be one step behind."""
         self.monitor.tick(self._epoch, self.step.count)
         if requests := self.requests.due(self.step.count):
-            self._save_checkpoint()
+            self.saver.save(self)
             self._exit_if_signalled(requests)
 
     def _pause(self) -> None:
-        """The user has left the loop, by `break` or by an exception."""
+        """The user has left the loop, by `break` or by an exception. Python does not say which."""
         untrained, self.batch = self.batch is not None and not self.step.has_updated, None
         if untrained:
             self.source.put_back()
@@ -166,13 +176,22 @@ class Loop:
             self._next_epoch()  # Or its closing code would run a second time.
         if self.requests.user_awaits_save and not untrained:
             try:
-                self._save_checkpoint()
+                self.saver.save(self)
             except InstepError as error:  # Python lets no exception out of a `break`.
                 self.world.note(f"the checkpoint that was asked for is not written. {error}")
 
+    def _at_exit(self, succeeded: bool) -> None:
+        if not succeeded:
+            self.requests.cancel_users_save()
+        if running := self._running():
+            running.close()
+        if succeeded:
+            self.saver.save_at_exit(self)
+
     def _next_epoch(self) -> None:
-        self._epoch, self._is_saved = self._epoch + 1, False
+        self._epoch, self._opened = self._epoch + 1, False
         self.source.next_epoch()
+        self.saver.note_progress()
 
     def _note_skipping(self) -> None:
         if not self._exhausted and not self._has_skipped:
@@ -200,23 +219,19 @@ class Loop:
             self.world.note(f"stopped by a signal at step {self.step.count}. {kept}")
             raise SystemExit(status)
 
-    def _save_checkpoint(self) -> None:
-        with self.requests.saving(self.step.count):
-            with self.monitor.meter.paused("saving"):
-                self.store.save([*self.parts, self])
-            self.monitor.saved(self.step.count)
-        self._is_saved = True
-
     def _end_run(self, saves: bool) -> None:
         self.monitor.stop(self._epoch, self.step.count)
         # Saved before the replicas agree, so that a run that is extended goes on with its round.
         if saves:
-            self._save_checkpoint()
+            self.saver.save(self)
         self.strategy.finish(lambda: self.results.weights_at(self.step.count))
         self.results.finish(self.step.count)
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared |= {"epoch": self._epoch, "finished": self._finished}
+        snapshot.shared |= {"epoch": self._epoch, "opened": self._opened}
+        snapshot.shared["finished"] = self._finished
 
     def load(self, restored: Restored) -> None:
-        self._epoch, self._finished = restored.shared["epoch"], restored.shared["finished"]
+        shared = restored.shared
+        self._epoch, self._finished = shared["epoch"], shared["finished"]
+        self._opened = shared.get("opened", shared["batch"] > 0)

@@ -11,21 +11,28 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import evaluation, weights
+from instep import weights
+from instep.checkpoint.hyperparameters import Hyperparameters
 from instep.checkpoint.parts import Part
 from instep.checkpoint.run_state import RngState, Settings, UserState
 from instep.checkpoint.stores import make_store
 from instep.data.loader import Loader, require_loader
 from instep.data.source import make_source
 from instep.errors import InstepError, UsageError, whole_number
+from instep.evaluation import BatchFunction, Evaluation
+from instep.parallel.buffers import Rules, check_rules
 from instep.parallel.replica import ReplicaState
 from instep.parallel.requests import Requests, SaveSchedule
 from instep.parallel.sync import AllReduce, DiLoCo, make_strategy
 from instep.step.capture import CapturedLoss
-from instep.step.losses import CompiledLoss, EagerLoss, Loss, LossFunction, Trained
+from instep.step.carried import CarriedState
+from instep.step.context import LossFunction
+from instep.step.hooks import hooks_for
+from instep.step.losses import CompiledLoss, EagerLoss, Loss, Trained
 from instep.step.optimizers import Optimizers
 from instep.step.precision import Precision
 from instep.step.step import Step
+from instep.step.two_pass import AnyLoss, TwoPassLoss
 from instep.storage import files
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
@@ -33,8 +40,11 @@ from instep.tracking.metrics_log import MetricsLog, Tracker
 from instep.tracking.monitor import Monitor
 from instep.tracking.results import Results
 from instep.tracking.tensorboard import TensorBoard
-from instep.trainer import checks
-from instep.trainer.loop import Batch, Epoch, Loop
+from instep.trainer import checks, lazy
+from instep.trainer.handles import Batch, Epoch
+from instep.trainer.loop import Loop
+from instep.trainer.resumability import Resumability
+from instep.trainer.saver import Saver
 from instep.world import World
 
 #: Some of the trainer's optimizers, or None for the default.
@@ -51,6 +61,7 @@ class Trainer:
     Args:
         optimizer: One, or a list of them.
         loss_fn: Takes the model and a micro-batch. Returns the loss, or a dict with "loss" in it.
+            A `GlobalLoss` sees the whole global batch.
         sync: How workers agree: `AllReduce()`, `LocalSGD(every)` or `DiLoCo(every)`.
         state: What else must survive a restart, by name: objects with `state_dict()`, and dicts.
         run_dir: The run's folder. Without one, nothing is written.
@@ -67,6 +78,10 @@ class Trainer:
         trackers: Functions that worker 0 calls with each row of `metrics.jsonl`. A step's row may
             come again, with more in it or after a restart.
         progress: Show the progress bar, or plain lines where there is no terminal.
+        buffers: How buffers that a forward pass changes are merged over the micro-batches, by glob,
+            as in {"*.counts": "sum"}: "sum" of their changes, "mean", "max", "min" or "first".
+        override: Settings that a resume takes from the script and not from the checkpoint: "lr" or
+            another of the optimizer's, a scheduler's key in `state`, or "config".
     """
 
     def __init__(
@@ -89,6 +104,8 @@ class Trainer:
         tensorboard: bool = False,
         trackers: Sequence[Tracker] = (),
         progress: bool = True,
+        buffers: Rules | None = None,
+        override: str | Sequence[str] = (),
     ) -> None:
         checks.check_model(world, model)
         checks.check_options(world, require_loader(loader), loss_fn, sync, precision, on_nonfinite)
@@ -97,44 +114,64 @@ class Trainer:
         if tensorboard:
             trackers = [*trackers, TensorBoard(run_dir)]
         optimizers = checks.check_optimizers(world, model, optimizer)
-        settings = checks.settings(world, loader, optimizers, sync, precision, state or {})
+        state, buffers = state or {}, buffers or {}
+        override = [override] if isinstance(override, str) else list(override)
+        check_rules(model, buffers)
+        self._precision = mixed = Precision(precision, world.device)
+        lazy.fill(world, model, loss_fn, loader, mixed)
+        settings = checks.settings(world, loader, optimizers, sync, precision, state)
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
         free_to_change = {"capture": capture, "checkpoint_every": checkpoint_every}
-        free_to_change["whether there is a run_dir"] = run_dir is not None
-        world.group.require_same("Trainer", facts | free_to_change)
+        free_to_change |= {"whether there is a run_dir": run_dir is not None}
+        world.group.require_same("Trainer", facts | free_to_change | {"buffers": buffers})
 
         self.world, self.model, self.loader = world, model, loader
         self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
-        self._precision = mixed = Precision(precision, world.device)
-        schedule, user_state = SaveSchedule(checkpoint_every), UserState(state or {})
+        schedule, user_state = SaveSchedule(checkpoint_every), UserState(world, state)
         source = make_source(world, loader, True, min_samples=1 + checks.has_batch_norm(model))
-
-        def make_loss(trained: Trained) -> Loss:
-            if capture:
-                return CapturedLoss(world, trained, mixed)
-            return (CompiledLoss if compile else EagerLoss)(trained, mixed)
-
         self._folder = folder = RunFolder(world, run_dir)
         self._log = log = MetricsLog(folder, trackers if world.is_main else ())
         self._meter = meter = Meter(world)
         self._results = results = Results(world, model, folder, log, meter)
-        held = ReplicaState(model, optimizers, mixed)
+        held = ReplicaState(model, optimizers, mixed, buffers)
         self._strategy = strategy = make_strategy(sync, world, held, log.add_means)
         self._requests = requests = Requests(world, strategy, schedule)
-        skips = on_nonfinite == "skip"
+
+        def make_loss(trained: Trained) -> Loss:
+            one_pass: Loss = (CompiledLoss if compile else EagerLoss)(trained, mixed)
+            if capture:
+                one_pass = CapturedLoss(world, trained, mixed)
+            return AnyLoss(one_pass, TwoPassLoss(world, strategy.replica, trained, mixed, compile))
+
+        carried = CarriedState(world, split_is_fixed=loader.micro_batch is not None)
+        hooks = [carried, *hooks_for(world, strategy.replica, model)]
         self._step = step = Step(
-            world, self._optimizers, make_loss, mixed, strategy, requests, log, meter, skips
+            world,
+            self._optimizers,
+            make_loss,
+            hooks,
+            buffers,
+            mixed,
+            strategy,
+            requests,
+            log,
+            meter,
+            on_nonfinite == "skip",
         )
-        # The strategy's save is a collective, so no part that can fail comes before it. The log
-        # is late because its load writes, which must wait until the checkpoint has been accepted.
-        parts: list[Part] = [Settings(world, facts), strategy, step, source, user_state]
-        parts += [RngState(world.device), results, meter, log]
+        # The log is late because its load writes, which must wait until the rest has been accepted.
+        parts: list[Part] = [Settings(world, facts, "config" in override, results.record_override)]
+        parts += [strategy, step, carried, source, user_state, RngState(world.device)]
+        parts += [Hyperparameters(world, optimizers, state, override, results.record_override)]
+        parts += [results, meter, log]
         store, monitor = make_store(world, folder), Monitor(world, folder, log, meter, progress)
+        resumability = Resumability(world, model, optimizers, state)
+        saver = Saver(world, folder, store, parts, step, requests, monitor, resumability)
         self._loop = Loop(
-            world, loader, source, step, strategy, requests, folder, store, parts, monitor, results
+            world, loader, source, step, strategy, requests, folder, saver, monitor, results
         )
         resumed = self._loop.resume()
-        results.describe_run({"settings": settings, "config": dict(config or {})}, resumed)
+        description = {"settings": settings, "config": dict(config or {})}
+        results.describe_run(description, resumed, step.count)
         for note in checks.notes(world, model, loader, sync):
             world.note(note)
 
@@ -152,7 +189,8 @@ class Trainer:
         """Iterate until `n` epochs, or `steps` steps, are done in all.
 
         When they run out, the replicas agree a last time, and the last checkpoint, `model.pt` and
-        `summary.json` are written. Larger limits extend the run later. `break` is only a pause.
+        `summary.json` are written. Larger limits extend the run later. `break` is only a pause,
+        whose steps are saved when the script ends.
         """
         n = whole_number("The number of epochs", n, least=0)
         limit = None if steps is None else whole_number("steps", steps, least=0)
@@ -193,22 +231,25 @@ class Trainer:
         self._step.update(optimizer)
 
     def evaluate(
-        self, fn: evaluation.BatchFunction, loader: Loader, model: nn.Module | None = None
+        self,
+        fn: BatchFunction,
+        loader: Loader,
+        model: nn.Module | None = None,
+        *,
+        batches: int | None = None,
     ) -> dict[str, float]:
-        """`instep.evaluate` of the replicas' average, or of `model`. The result is logged."""
-        with self._evaluating("evaluate", model) as evaluated:
-            means = evaluation.evaluate(self.world, evaluated, fn, loader)
+        """`instep.evaluate` of the replicas' average, or of worker 0's `model`. It is logged."""
+        with self._evaluating("evaluate", model) as evaluation:
+            means = evaluation.evaluate(fn, loader, batches)
         self._record(self._log.as_evaluation(means))
         if not self._loop.repeats_start:
             self._results.set_metrics(dict(means))
         return means
 
-    def predict(
-        self, fn: evaluation.BatchFunction, loader: Loader, model: nn.Module | None = None
-    ) -> Any:
-        """`instep.predict` of the replicas' average, or of `model`."""
-        with self._evaluating("predict", model) as evaluated:
-            return evaluation.predict(self.world, evaluated, fn, loader)
+    def predict(self, fn: BatchFunction, loader: Loader, model: nn.Module | None = None) -> Any:
+        """`instep.predict` of the replicas' average, or of worker 0's `model`."""
+        with self._evaluating("predict", model) as evaluation:
+            return evaluation.predict(fn, loader)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""
@@ -251,10 +292,13 @@ class Trainer:
                 self._log.write(sync=True)
 
     @contextmanager
-    def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[nn.Module]:
-        paused, averaged = self._meter.paused("evaluating"), self._strategy.averaged(call)
-        with paused, self._requests.cancelled_on_error(), averaged, self._precision.autocast():
-            yield self.model if model is None else model
+    def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[Evaluation]:
+        paused, cancelled = self._meter.paused("evaluating"), self._requests.cancelled_on_error()
+        # Each replica has a moving average of its own.
+        may_differ = self._strategy.replica.size < self.world.size
+        with paused, cancelled, self._strategy.averaged(call):
+            evaluated = self.model if model is None else model
+            yield Evaluation(self.world, evaluated, self._precision.autocast, may_differ)
 
 
 _HALVES = (Trainer.backward, Trainer.update)

@@ -34,7 +34,7 @@ class Run:
             torch.backends.cudnn.benchmark = True
             most_at_once = None
 
-        earlier = self._earlier_run()
+        self.earlier = earlier = self._earlier_run()
         self.global_batch = options.global_batch or global_batch
         self._batch_size = options.batch_size
         if options.batch_size:

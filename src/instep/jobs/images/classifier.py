@@ -72,6 +72,8 @@ class Classifier:
         if self.model in ("googlenet", "inception_v3"):
             options |= {"aux_logits": False, "init_weights": True}
             options |= {"transform_input": self.pretrained}
+        if self.model.startswith("vit_"):  # It has a position embedding for each patch.
+            options["image_size"] = self.image_size
         model = models.get_model(self.model, **options)
         if download:
             own, theirs = model.state_dict(), models.get_model(self.model, weights="DEFAULT")
@@ -87,8 +89,12 @@ def for_model(name: str, classes: Sequence[str], size: int | None, pretrained: b
     if name in _JOBS_OWN:
         raise instep.UsageError(f"{name} is a job and no model. Try --model resnet18.")
     if not name.startswith("timm/"):
-        usual = 299 if name == "inception_v3" else 224
-        return Classifier(name, classes, size or usual, pretrained=pretrained)
+        from torchvision import models  # Slow to import.
+
+        if not pretrained or name not in models.list_models(models):
+            return Classifier(name, classes, size or (299 if name == "inception_v3" else 224))
+        own = models.get_model_weights(name).DEFAULT.transforms()
+        return Classifier(name, classes, size or own.crop_size[0], own.mean, own.std, pretrained)
     timm, bare = _timm(name)
     known = timm.get_pretrained_cfg(bare)
     return Classifier(name, classes, size or known.input_size[1], known.mean, known.std, pretrained)

@@ -1,6 +1,7 @@
 """A classifier from a folder of images: AdamW, crops and flips, a warm-up and a cosine decay."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,15 @@ def check_size(model: nn.Module, classifier: Classifier) -> None:
     model.train()
 
 
+def as_it_began(classifier: Classifier, run: Run) -> Classifier:
+    """A resume keeps the run's input, also where the default for its weights is now another."""
+    first = run.earlier["config"].get("classifier", {}) if run.earlier else {}
+    if first.get("model") != classifier.model:
+        return classifier
+    size = run.options.image_size or first["image_size"]
+    return replace(classifier, image_size=size, mean=first["mean"], std=first["std"])
+
+
 def train(options: Options) -> None:
     if options.data is None:
         raise instep.UsageError("images needs --data FOLDER, with a sub-folder for each class.")
@@ -54,6 +64,7 @@ def train(options: Options) -> None:
     run = Run(options, global_batch=64, most_at_once=32, epochs=10, lr=rate, momentum=0.9)
     listing = shared_listing(run.world, options.data, options.skip_unreadable)
     classifier = for_model(options.model, listing.classes, options.image_size, options.pretrained)
+    classifier = as_it_began(classifier, run)
     with run.world.main_first():
         model = classifier.build(download=True)
     check_size(model, classifier)

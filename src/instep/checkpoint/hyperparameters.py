@@ -1,0 +1,152 @@
+"""The optimizers' and schedulers' settings as the script gives them, which a resume replaces."""
+
+import copy
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.checkpoint.run_state import OnChange
+from instep.errors import UsageError
+from instep.world import World
+
+#: Under the name that `override` takes, each setting's place and value.
+Settings = dict[str, dict[str, Any]]
+# They choose a kernel, or a scheduler derives them from the rate.
+_NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+_NOT_SETTINGS |= {"base_lrs", "_last_lr", "verbose"}
+_RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
+
+
+class Hyperparameters:
+    """Make it before the checkpoint loads, and have it load after the optimizers and `state`."""
+
+    def __init__(
+        self,
+        world: World,
+        optimizers: Sequence[Optimizer],
+        state: Mapping[str, Any],
+        override: Collection[str],
+        on_change: OnChange,
+    ) -> None:
+        self._world, self._optimizers, self._on_change = world, optimizers, on_change
+        self._schedulers = {k: v for k, v in state.items() if _is_scheduler(v)}
+        self._groups = [[_settings_of(g) for g in each.param_groups] for each in optimizers]
+        self._fresh = {k: copy.deepcopy(v.state_dict()) for k, v in self._schedulers.items()}
+        #: What the script gave when the run began, or when it last overrode a setting.
+        self._in_force = self._as_given()
+        self._override = set(override)
+        if unknown := self._override - {"config", *self._in_force}:
+            raise UsageError(
+                f"override names {unknown.pop()!r}. It takes some of {', '.join(self._in_force)} "
+                "and config. A scheduler goes by its key in state."
+            )
+
+    def _as_given(self) -> Settings:
+        found: Settings = {}
+        for number, groups in enumerate(self._groups):
+            for index, group in enumerate(groups):
+                # A warm-up's first rate is 0 whatever the script's is.
+                for name, value in (group | {"lr": _base_rate(group)}).items():
+                    if name not in _RATES - {"lr"}:
+                        found.setdefault(name, {})[f"{number}.{index}"] = _plain(value)
+        for name, state in self._fresh.items():
+            found[name] = dict(_flattened(state, ""))
+        return found
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.shared["hyperparameters"] = self._in_force
+
+    def load(self, restored: Restored) -> None:
+        given, replays = self._in_force, False
+        # Without a record, whatever the user overrides counts as changed.
+        unknown = {k: dict.fromkeys(given[k], "unknown") for k in self._override if k in given}
+        self._in_force = given | restored.shared.get("hyperparameters", unknown)
+        for name, settings in given.items():
+            before = self._in_force[name]
+            changed = [k for k in settings if k in before and before[k] != settings[k]]
+            if not changed:
+                continue
+            what = (
+                f"state[{name!r}]'s {changed[0]}"
+                if name in self._fresh
+                else f"the optimizer's {name}"
+            )
+            old, new = before[changed[0]], settings[changed[0]]
+            if name in self._override:
+                self._in_force[name] = settings
+                self._apply(name)
+                replays |= name == "lr" or name in self._fresh
+                self._on_change(what, old, new)
+            else:
+                self._world.warn(
+                    f"changed {name}",
+                    f"{what} is {new} in the script, but the run began with {old}, and goes on "
+                    f'with that. To change it, pass override=["{name}"] to Trainer.',
+                )
+        if replays:
+            self._replay_schedules()
+
+    def _apply(self, name: str) -> None:
+        names = _RATES if name == "lr" else {name}
+        for optimizer, groups in zip(self._optimizers, self._groups, strict=True):
+            for live, given in zip(optimizer.param_groups, groups, strict=False):
+                live.update({key: copy.deepcopy(given[key]) for key in names if key in given})
+
+    def _replay_schedules(self) -> None:
+        """Put each schedule where it would be, had the run begun with the script's settings."""
+        stepped = {k: v for k, v in self._schedulers.items() if isinstance(v, LRScheduler)}
+        stepped = {k: v for k, v in stepped.items() if not isinstance(v, ReduceLROnPlateau)}
+        if stepped:
+            self._apply("lr")
+            self._in_force |= {k: v for k, v in self._as_given().items() if k in ("lr", *stepped)}
+        for name, scheduler in self._schedulers.items():
+            saved, fresh = scheduler.state_dict(), copy.deepcopy(self._fresh[name])
+            if name not in stepped:  # It follows a metric or is told the time, so it has no replay.
+                kept = {k: saved[k] for k in saved if k.startswith(("best", "num_bad", "last_"))}
+                scheduler.load_state_dict(fresh | kept)
+                continue
+            steps = _steps_taken(saved) - _steps_taken(fresh)
+            scheduler.load_state_dict(fresh)
+            with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's.
+                for _ in range(steps):
+                    scheduler.step()
+
+
+def _is_scheduler(value: Any) -> bool:
+    return isinstance(getattr(value, "optimizer", None), Optimizer) and hasattr(value, "state_dict")
+
+
+def _steps_taken(state: dict[str, Any]) -> int:
+    return state["last_epoch"] if "last_epoch" in state else _steps_taken(state["_schedulers"][0])
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return copy.deepcopy({k: v for k, v in group.items() if k not in _NOT_SETTINGS})
+
+
+def _base_rate(group: dict[str, Any]) -> Any:
+    return next((group[key] for key in ("max_lr", "initial_lr", "lr") if key in group), None)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist") and (not isinstance(value, torch.Tensor) or value.numel() == 1):
+        return value.tolist()
+    return value if isinstance(value, int | float | str | None) else None
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    nested = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if type(value) is not dict and not nested:
+        # A scheduler's milestones are a Counter.
+        yield path.lstrip("._"), _plain(sorted(value) if isinstance(value, Mapping) else value)
+        return
+    for key, item in enumerate(value) if nested else value.items():
+        if key not in _NOT_SETTINGS:
+            yield from _flattened(item, f"{path}.{key}")

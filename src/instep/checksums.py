@@ -1,0 +1,57 @@
+"""Quick checksums, to tell whether workers hold the same values or a value has changed."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_WORDS = {1: torch.uint8, 2: torch.int16}
+# Up to this many elements, a CRC takes less time than calling torch's operators.
+_SMALL = 4096
+
+
+def of_tensors(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Computed on each tensor's device, from its bits. Swapping two rows changes it too."""
+    # All are started before any is read, so that a GPU is waited for once.
+    return list(map(int, [_checksum(tensor) for tensor in tensors]))
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor | int:
+    if nn.parameter.is_lazy(tensor) or not tensor.numel() or tensor.is_meta:
+        return 0
+    tensor = tensor.detach()
+    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided
+    if is_plain and tensor.numel() <= _SMALL:
+        return zlib.crc32(tensor.numpy(force=True).tobytes())
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    rows = tensor.resolve_conj().reshape(len(tensor) if tensor.ndim > 1 else tensor.numel(), -1)
+    words = rows.contiguous().view(-1).view(_WORDS.get(rows.itemsize, torch.int32))
+    sums = words.view(len(rows), -1).sum(1)
+    return (sums * torch.arange(1, len(rows) + 1, device=sums.device)).sum()
+
+
+def of_model(model: nn.Module) -> dict[str, int]:
+    tensors = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    return dict(zip(tensors, of_tensors(tensors.values()), strict=True))
+
+
+def of_value(value: Any) -> int:
+    """Of tensors, arrays, numbers and text in any containers. Other objects count by their type."""
+    if isinstance(value, torch.Tensor):
+        described: Any = tuple(value.shape), of_tensors([value])
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        described = value.shape, zlib.crc32(value.tobytes())
+    elif isinstance(value, str | bytes | int | float | np.generic | None):
+        described = value
+    elif isinstance(value, Mapping):
+        described = sorted((of_value(key), of_value(item)) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        described = list(map(of_value, value))
+    elif hasattr(value, "__array_interface__") and not isinstance(value, np.ndarray):
+        return of_value(np.asarray(value))  # Such as an image.
+    else:
+        described = type(value).__name__
+    return zlib.crc32(repr(described).encode())

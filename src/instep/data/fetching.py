@@ -1,0 +1,72 @@
+"""Getting a micro-batch's samples from a map-style data set."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from instep import checksums, rng
+
+
+class Fetcher:
+    """Uses a data set's `__getitems__` for as long as that gives each sample's seeded result.
+
+    That holds if it draws no random number and agrees with `__getitem__`, which the first
+    micro-batch of several samples checks. Use it within `rng.ForkedRng`.
+    """
+
+    def __init__(self) -> None:
+        self._seeds, self._in_batches, self._compared = rng.SampleSeeds(), True, False
+
+    def fetch(self, dataset: Any, indices: Sequence[Any], key: rng.Key, positions: range) -> Any:
+        if not _fetches_batches(dataset):
+            return self._seeds.load(dataset, indices, key, positions)
+        if self._in_batches:
+            rows = self._fetch_batch(dataset, indices)
+            if self._in_batches and (self._compared or len(indices) == 1):
+                return rows
+        try:
+            one_by_one = self._seeds.load(dataset, indices, key, positions)
+        except (NotImplementedError, TypeError):  # It has no other way to fetch.
+            if not self._in_batches:
+                return self._seeds.load(_OneByOne(dataset), indices, key, positions)
+            one_by_one = rows
+        if self._in_batches:
+            same = checksums.of_value(rows) == checksums.of_value(one_by_one)
+            self._in_batches, self._compared = same, True
+        return one_by_one
+
+    def _fetch_batch(self, dataset: Any, indices: Sequence[Any]) -> Any:
+        _seed_all()
+        rows = dataset.__getitems__(list(indices))
+        after = _draw_all()
+        _seed_all()
+        self._in_batches = after == _draw_all()
+        return rows
+
+
+class _OneByOne:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset.__getitems__([index])[0]
+
+
+def _fetches_batches(dataset: Any) -> bool:
+    while type(dataset) is Subset:  # It always has the method, and passes it on.
+        dataset = dataset.dataset
+    return callable(getattr(type(dataset), "__getitems__", None))
+
+
+def _seed_all() -> None:
+    torch.default_generator.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+
+
+def _draw_all() -> tuple[float, float, float]:
+    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()

@@ -1,0 +1,75 @@
+"""Keeps what each micro-batch has put into `instep.carried()`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from instep import carry
+from instep.checkpoint.parts import Restored, Snapshot
+from instep.data import nested
+from instep.data.plan import MicroBatch
+from instep.errors import UsageError
+from instep.step.context import Hook, Pass
+from instep.world import World
+
+#: The epoch, the global batch's samples and the micro-batch's number.
+Key = tuple[int, int, int]
+
+
+class CarriedState(Hook):
+    def __init__(self, world: World, split_is_fixed: bool) -> None:
+        self._world, self._split_is_fixed = world, split_is_fixed
+        self._kept: dict[Key, dict[str, Any]] = {}
+
+    def begin(self, this: Pass) -> bool:
+        self._epoch, self._batch = this.id.epoch, this.batch
+        self._written: dict[Key, dict[str, Any]] = {}
+        self._micro_batch: MicroBatch | None = None
+        carry.current = self._current
+        return True
+
+    def before_forward(self, micro_batch: MicroBatch) -> None:
+        self._micro_batch, self._is_fresh = micro_batch, True
+
+    def _current(self) -> dict[str, Any]:
+        if not self._split_is_fixed:
+            raise UsageError(
+                "instep.carried() needs micro-batches that do not depend on the number of "
+                "workers. Give the Loader a micro_batch."
+            )
+        assert self._micro_batch is not None
+        key = self._key(self._micro_batch)
+        if self._is_fresh:  # A copy, so that a pass that fails or is run again leaves no trace.
+            self._written[key], self._is_fresh = self._copy(self._kept.get(key, {})), False
+        return self._written[key]
+
+    def end_micro_batches(self) -> Sequence[int]:
+        carry.current = None
+        return ()
+
+    def after_reduction(self, applied: bool, equal: bool) -> None:
+        if self._kept:
+            mine = map(self._key, self._batch.micro_batches)
+            self._kept = {key: self._kept[key] for key in mine if key in self._kept}
+        if applied and self._written:
+            self._kept |= {key: self._copy(state) for key, state in self._written.items()}
+        self._written = {}
+
+    def _key(self, micro_batch: MicroBatch) -> Key:
+        return self._epoch, self._batch.global_samples, micro_batch.number
+
+    def _copy(self, state: dict[str, Any]) -> dict[str, Any]:
+        def copy(value: Any) -> Any:
+            is_tensor = isinstance(value, torch.Tensor)
+            return value.detach().to(self._world.device, copy=True) if is_tensor else value
+
+        return nested.map_tensors(state, copy)
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self._kept:
+            snapshot.own["carried"] = self._kept
+
+    def load(self, restored: Restored) -> None:
+        for theirs in restored.workers:
+            self._kept |= theirs.get("carried", {})

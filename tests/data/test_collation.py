@@ -1,0 +1,202 @@
+"""Data sets and collate functions as people write them."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+
+import instep
+from instep.data.collation import collated
+from instep.data.plan import MicroBatch
+from tests.processes import on_all
+from tests.reference import cross_entropy, mlp, points, sgd, sizes, train
+from tests.trials import Trial
+
+pytestmark = pytest.mark.warm
+DATA = points(30)
+MISSING = {0, 1, 2, 12, 13, 14, 15, 29}
+
+
+def without_none(rows):
+    return default_collate([row for row in rows if row is not None])
+
+
+def without_marked(rows):
+    return default_collate([row for row in rows if row[1] >= 0])
+
+
+@sizes
+@pytest.mark.parametrize(
+    ("collate_fn", "missing"),
+    [(without_none, lambda row: None), (without_marked, lambda row: (row[0], torch.tensor(-1)))],
+)
+def test_a_micro_batch_weighs_what_collate_fn_has_kept(workers, collate_fn, missing):
+    data = [missing(DATA[i]) if i in MISSING else DATA[i] for i in range(30)]
+    Trial(data=data, collate_fn=collate_fn).assert_right(workers)
+
+    def evaluated(world):
+        loader = instep.Loader(data, 12, micro_batch=4, collate_fn=collate_fn)
+        return instep.evaluate(world, mlp(), lambda m, b: {"x": cross_entropy(m, b)}, loader)["x"]
+
+    kept = DATA[sorted(set(range(30)) - MISSING)]
+    assert on_all(workers, evaluated)[0] == pytest.approx(cross_entropy(mlp(), kept).item())
+
+
+@pytest.mark.parametrize(
+    ("collate_fn", "held"),
+    [
+        (pad_sequence, 4),
+        (lambda rows: (pad_sequence(rows), torch.ones(4)), 4),
+        (lambda rows: torch.cat(rows), 4),
+        (lambda rows: [row.clone() for row in rows], 4),
+        (lambda rows: {"views": torch.stack(rows * 2)}, 4),
+        (lambda rows: object(), 4),
+        (lambda rows: rows[1:], 3),
+        (lambda rows: (torch.stack(rows[1:]), torch.ones(3)), 3),
+        (lambda rows: None, 0),
+    ],
+)
+def test_another_shape_of_batch_is_not_taken_for_dropped_samples(collate_fn, held):
+    rows = [torch.ones(3) for _ in range(4)]
+    assert collated(MicroBatch(0, 0, 4, None), rows, collate_fn).samples == held
+
+
+class Table(Dataset):
+    def __init__(self, draws=False, one_by_one=True):
+        self.draws, self.one_by_one, self.fetched_alone = draws, one_by_one, 0
+
+    def __len__(self):
+        return 30
+
+    def row(self, index):
+        return DATA[index][0] + (np.random.rand() if self.draws else 0), DATA[index][1]
+
+    def __getitem__(self, index):
+        if not self.one_by_one:
+            raise NotImplementedError
+        self.fetched_alone += 1
+        return self.row(index)
+
+    def __getitems__(self, indices):
+        return [self.row(index) for index in indices]
+
+
+@sizes
+def test_a_data_set_that_only_fetches_batches(workers):
+    Trial(data=Table(one_by_one=False)).assert_right(workers)
+
+
+def test_batches_are_fetched_once_the_first_has_agreed():
+    def work(world):
+        train(Trial(data=Subset(table := Table(), range(30))).trainer(world), 2)
+        return table.fetched_alone
+
+    assert on_all(1, work) == [4]
+
+
+@pytest.mark.parametrize("one_by_one", [True, False])
+def test_a_data_set_that_draws_keeps_each_samples_seed(one_by_one):
+    class Released(Table):
+        __getitems__ = None
+
+    ours, _ = Trial(data=Table(True, one_by_one)).run(3, exact=True)
+    released, _ = Trial(data=Released(True)).run(1, exact=True)
+    torch.testing.assert_close(ours[0], released[0], rtol=0, atol=0)
+
+
+def test_a_batched_fetch_that_gives_other_samples_is_not_used():
+    class Shifted(Table):
+        def __getitem__(self, index):
+            return DATA[index][0] + 1, DATA[index][1]
+
+    data = [Shifted()[index] for index in range(30)]
+    torch.testing.assert_close(Trial(data=Shifted()).run(2)[0], Trial(data=data).run(2)[0])
+
+
+@sizes
+def test_a_list_of_numbers_stays_a_list_and_one_note_names_torchs_rule(workers, capfd):
+    def loss_fn(model, batch):
+        return cross_entropy(model, (batch[0], torch.tensor(batch[1])[:, 0]))
+
+    Trial(loss_fn, data=[(x, [int(y), 7]) for x, y in DATA]).run(workers)
+    assert capfd.readouterr().err.count("collate_fn=default_collate") == 1
+
+
+class Rows(IterableDataset):
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        return (DATA[index] for index in self.order())
+
+
+@sizes
+@pytest.mark.parametrize(
+    ("order", "words"),
+    [
+        (lambda world: np.random.default_rng().permutation(30), "give that one seed"),
+        (lambda world: range(world.rank, 30, world.size), "sharded=True"),
+        (lambda world: np.random.permutation(30), None),
+    ],
+)
+def test_streams_that_differ_between_the_workers_get_a_warning(workers, order, words):
+    def work(world):
+        loader = instep.Loader(Rows(lambda: order(world)), 6)
+        instep.predict(world, mlp(), lambda model, batch: batch[1], loader)
+        after_predict = list(world.warnings.values())
+        world.warnings.clear()
+        model = mlp()
+        train(trainer := instep.Trainer(world, model, sgd(model), cross_entropy, loader), 2)
+        return after_predict, trainer.summary["warnings"]
+
+    for warnings in on_all(workers, work)[0]:
+        assert [words in each for each in warnings] == [True] * bool(words and workers > 1)
+
+
+@sizes
+def test_batch_transform_runs_without_autocast_in_training_and_in_evaluation(workers):
+    def work(world):
+        seen = set()
+
+        def transform(batch):
+            seen.add(torch.is_autocast_enabled("cpu"))
+            return batch[0].float(), batch[1]
+
+        def metrics(model, batch):
+            return {"low": model(batch[0]).dtype == torch.bfloat16}
+
+        model, loader = mlp().float(), instep.Loader(DATA, 9, batch_transform=transform)
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, precision="bf16")
+        train(trainer)
+        return trainer.evaluate(metrics, loader), seen
+
+    assert on_all(workers, work) == [({"low": 1}, {False})] * workers
+
+
+def test_a_batch_shows_its_samples_indices_and_this_workers_data():
+    def work(world):
+        model, loader = mlp(), instep.Loader(DATA, 12, micro_batch=4, shuffle=True)
+        trainer, seen = instep.Trainer(world, model, sgd(model), cross_entropy, loader), []
+        for epoch in trainer.epochs(1):
+            for batch in epoch:
+                parts = [each[0] for theirs in world.gather(batch.micro_batches) for each in theirs]
+                assert torch.equal(torch.cat(parts), DATA[batch.indices][0])
+                seen += batch.indices
+        return seen
+
+    first, second = on_all(2, work)
+    assert first == second != sorted(first) == list(range(30))
+
+
+def test_an_evaluation_can_be_limited_to_its_first_batches():
+    def work(world):
+        def metrics(model, batch):
+            return {"rows": instep.Sum(len(batch[0]))}
+
+        endless = Rows(lambda: (index % 30 for index in range(10**9)))
+        trainer = Trial().trainer(world)
+        limited = trainer.evaluate(metrics, instep.Loader(endless, 7), batches=3)
+        return limited, instep.evaluate(world, mlp(), metrics, trainer.loader, batches=9)
+
+    assert on_all(2, work) == [({"rows": 21}, {"rows": 30})] * 2

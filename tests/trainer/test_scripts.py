@@ -1,0 +1,237 @@
+"""What scripts do around the loop, and what a resume makes of it."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+import instep
+from tests.processes import error_on, on_all, outcome, rows, run, summary, under
+from tests.reference import cross_entropy, mlp, points, sizes, train
+from tests.trainer.test_resume import checkpoints
+from tests.trials import Trial
+
+warm = pytest.mark.warm
+
+
+def scheduled(world, folder, steps, schedule=None, saved=True, rate=0.1, decay=0, **options):
+    """The rates of this attempt's steps, and its warnings."""
+    model, loader = mlp(), instep.Loader(points(16), 4)
+    optimizer = torch.optim.SGD(model.parameters(), rate, weight_decay=decay)
+    scheduler = schedule and schedule(optimizer)
+    options |= {"state": {"schedule": scheduler} if scheduler and saved else {}}
+    trainer = instep.Trainer(
+        world, model, optimizer, cross_entropy, loader, run_dir=folder, progress=False, **options
+    )
+    rates = []
+    for epoch in trainer.epochs(9, steps=steps):
+        for batch in epoch:
+            rates.append(optimizer.param_groups[0]["lr"])
+            trainer.step(batch)
+            if scheduler:
+                scheduler.step()
+    return rates, list(world.warnings.values())
+
+
+def attempt(workers, *arguments, **options):
+    return on_all(workers, lambda world: scheduled(world, *arguments, **options))[0]
+
+
+def warm_up(optimizer):
+    return lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 6))
+
+
+def cosine(length):
+    return lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, length)
+
+
+def warm_cosine(length):
+    def make(optimizer):
+        parts = [lr_scheduler.LinearLR(optimizer, total_iters=2), cosine(length)(optimizer)]
+        return lr_scheduler.SequentialLR(optimizer, parts, [2])
+
+    return make
+
+
+@warm
+@sizes
+def test_a_scheduler_that_is_not_in_state_is_named(workers):
+    _, (warning,) = attempt(workers, "run", 3, warm_up, saved=False)
+    assert "the LambdaLR that sets the rate is not in `state`" in warning
+
+
+@warm
+def test_a_scheduler_that_is_saved_or_needs_no_saving_is_not():
+    assert attempt(1, "a", 3, warm_cosine(9))[1] == []
+    assert attempt(1, "b", 3, lambda o: lr_scheduler.ExponentialLR(o, 0.5), saved=False)[1] == []
+    assert attempt(1, None, 3, warm_up, saved=False)[1] == []
+
+
+@warm
+@sizes
+def test_a_changed_rate_gets_a_warning_with_both_values_and_can_be_overridden(workers):
+    attempt(workers, "run", 2)
+    rates, (warning,) = attempt(workers, "run", 4, rate=0.02)
+    assert rates == [0.1] * 2 and "lr is 0.02 in the script, but the run began with 0.1" in warning
+    assert 'override=["lr"]' in warning
+    assert attempt(workers, "run", 6, rate=0.02, override=["lr"]) == ([0.02] * 2, [])
+    assert attempt(workers, "run", 8, rate=0.02) == ([0.02] * 2, [])
+    change = {"what": "the optimizer's lr", "before": 0.1, "now": 0.02, "step": 4}
+    (event,) = (each for each in rows("run", "timeline.jsonl") if each["event"] == "override")
+    assert summary("run")["overrides"] == [change] and event.items() >= change.items()
+
+
+@warm
+def test_so_does_a_changed_weight_decay_and_a_rate_behind_a_warm_up():
+    attempt(1, "run", 2, warm_up)
+    assert attempt(1, "run", 3, warm_up)[1] == []
+    _, warnings = attempt(1, "run", 4, warm_up, rate=0.3, decay=0.5)
+    assert "lr is 0.3" in warnings[0] and "weight_decay is 0.5" in warnings[1]
+    rates, warnings = attempt(1, "run", 8, warm_up, rate=0.3, override="lr")
+    assert (rates, warnings) == (attempt(1, None, 8, warm_up, rate=0.3)[0][4:], [])
+
+
+@warm
+@sizes
+@pytest.mark.parametrize("schedule", [cosine, warm_cosine])
+def test_a_longer_schedule_gets_a_warning_with_both_lengths_and_can_be_overridden(
+    workers, schedule
+):
+    attempt(workers, "run", 4, schedule(4))
+    _, (warning,) = attempt(workers, "run", 5, schedule(12))
+    assert "T_max is 12 in the script, but the run began with 4" in warning
+    rates, warnings = attempt(workers, "run", 12, schedule(12), override=["schedule"])
+    assert (rates, warnings) == (attempt(1, None, 12, schedule(12))[0][5:], [])
+
+
+@warm
+def test_config_can_be_changed_on_purpose():
+    attempt(2, "run", 2, config={"noise": 1, "old": 0})
+    attempt(2, "run", 3, config={"noise": 2}, override=["config"])
+    attempt(2, "run", 4, config={"noise": 2})
+    assert json.loads(Path("run/run.json").read_text())["config"] == {"noise": 2}
+    changes = [(each["what"], each["before"], each["now"]) for each in summary("run")["overrides"]]
+    assert changes == [("the setting noise", 1, 2), ("the setting old", 0, None)]
+
+
+@warm
+def test_state_that_differs_between_workers_comes_back_to_each():
+    def work(world, epochs):
+        own, same = {"total": torch.zeros(())}, {"epochs": 0}
+        trainer = Trial().trainer(world, run_dir="run", state={"own": own, "same": same})
+        restored = own["total"].item()
+        own["total"] += 1 + world.rank
+        train(trainer, epochs)
+        return restored, trainer.summary["warnings"]
+
+    on_all(3, work, 1)
+    assert on_all(3, work, 2) == [(1, []), (2, []), (3, [])]
+    (first, (warning,)), (second, _) = on_all(2, work, 3)
+    assert first == second == 2 and warning.startswith("state['own'] differed")
+
+
+@warm
+@sizes
+@pytest.mark.parametrize("guarded", [False, True])
+def test_code_at_the_top_of_a_resumed_epoch(workers, guarded):
+    def work(world, steps):
+        optimizers = []
+        make = lambda model: optimizers.append(torch.optim.SGD(model.parameters(), 0.8))  # noqa: E731
+        trainer = Trial(make_optimizer=lambda m: make(m) or optimizers[0]).trainer(
+            world, run_dir="r"
+        )
+        for epoch in trainer.epochs(3, steps=steps):
+            if not (guarded and epoch.resumed):
+                optimizers[0].param_groups[0]["lr"] /= 2
+            for batch in epoch:
+                trainer.step(batch)
+        return optimizers[0].param_groups[0]["lr"], trainer.summary["warnings"]
+
+    assert on_all(workers, work, 4)[0] == (0.2, [])
+    rate, warnings = on_all(workers, work, None)[0]
+    if guarded:
+        assert (rate, warnings) == (0.1, [])
+    else:
+        assert "the optimizer's lr a second time" in warnings[0] and "epoch.resumed" in warnings[0]
+
+
+def until(trainer, steps):
+    for epoch in trainer.epochs(99):
+        for batch in epoch:
+            trainer.step(batch)
+            if trainer.steps == steps:
+                return
+
+
+@sizes
+def test_a_script_that_ends_after_a_break_has_its_last_step_saved(workers):
+    on_all(workers, lambda world: until(Trial().trainer(world, run_dir="run"), 5), exact=True)
+    assert checkpoints() == [5]
+    for folder in ("run", "whole"):
+        on_all(1, lambda w, f: train(Trial().trainer(w, run_dir=f), 3), folder, exact=True)
+    assert outcome("run") == outcome("whole")
+
+
+def test_but_not_one_that_fails_or_has_changed_its_model_since(capfd):
+    def failing(world):
+        until(Trial().trainer(world, run_dir="run"), 5)
+        return 1 / world.rank
+
+    def changing(world):
+        until(trainer := Trial().trainer(world, run_dir="run"), 5)
+        trainer.model.load_state_dict(mlp(seed=7).state_dict())
+
+    assert "ZeroDivisionError" in error_on(2, failing)
+    on_all(2, changing)
+    assert not Path("run/checkpoints").exists()
+    assert capfd.readouterr().err.count("the steps after step 0 are not saved") == 1
+
+
+def test_nor_does_it_save_over_a_later_trainer():
+    def work(world):
+        until(Trial().trainer(world, run_dir="run"), 5)
+        train(Trial().trainer(world, run_dir="run"))
+
+    on_all(2, work)
+    assert checkpoints() == [3]
+
+
+def flattened(trainer):
+    for epoch in trainer.epochs(99):
+        yield from epoch
+
+
+@sizes
+def test_loops_that_are_read_with_next_save_and_log_as_nested_ones_do(workers, capfd):
+    def work(world):
+        trainer = Trial().trainer(world, run_dir="run")
+        sys.batches = flattened(trainer)  # It lives as long as a script's variable would.
+        for _ in range(4):
+            trainer.step(next(sys.batches))
+        trainer.save()
+        saved = checkpoints() if world.is_main else None
+        trainer.step(next(sys.batches))
+        trainer.log(last=1)
+        return saved
+
+    assert on_all(workers, work)[0] == [4]
+    assert checkpoints()[-1] == 5 and "Error" not in capfd.readouterr().err
+    assert [(row["step"], "last" in row) for row in rows("run")] == [
+        (n, n == 5) for n in range(1, 6)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "workers"), [("python", 1), ("torchrun", 2)])
+def test_both_hold_when_python_itself_ends_the_script(launcher, workers):
+    Path("script.py").write_text(
+        "import instep\nfrom tests.trainer.test_scripts import Trial, flattened, until\n"
+        "world = instep.init()\nuntil(Trial().trainer(world, run_dir='broken'), 5)\n"
+        "trainer = Trial().trainer(world, run_dir='flat')\nbatches = flattened(trainer)\n"
+        "for _ in range(4):\n    trainer.step(next(batches))\n"
+    )
+    assert "Error" not in run(*under(launcher, workers, "script.py"))
+    assert (checkpoints("broken"), checkpoints("flat"), len(rows("flat"))) == ([5], [4], 4)
