@@ -1,5 +1,6 @@
 """The examples are imported in the workers only, so the test process stays small."""
 
+import gzip
 import re
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,12 @@ LINES = [
     " ".join(["A worker adds its share."] * (1 + number % 3) + ["Go"] * number)
     for number in range(7)
 ]
+
+
+@pytest.fixture(autouse=True)
+def no_example_gets_a_warning(capfd):
+    yield
+    assert "instep: warning" not in capfd.readouterr().err
 
 
 def example(name, workers, *argv):
@@ -55,6 +62,15 @@ def test_torchmetrics_gives_the_auc_of_all_pairs():
     margins = scores[labels == 1][:, None] - scores[labels == 0]
     assert len(scores) == 169 and auc == pytest.approx((margins.sign().mean().item() + 1) / 2)
     assert auc > 0.95
+
+
+def test_the_contrastive_example_learns_features_that_a_probe_can_use(real_data, capfd):
+    Path("MNIST/raw").mkdir(parents=True)
+    for packed in real_data.glob("MNIST/raw/*.gz"):  # Or torchvision might download them again.
+        Path("MNIST/raw", packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+    example("contrastive", 2, "--data", ".", "--epochs", 1)
+    before, after = map(float, re.findall(r"probe accuracy (\S+)%", capfd.readouterr().out))
+    assert after > 90 and after > before + 5
 
 
 @pytest.fixture
