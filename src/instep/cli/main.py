@@ -4,6 +4,7 @@ import csv
 import os
 import sys
 import time
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,8 +17,10 @@ from instep.cli.train import train
 from instep.comm import watchdog
 from instep.errors import DataError, InstepError, UsageError, notice
 from instep.jobs.common.text import as_cell, printable
+from instep.launcher.server import Server
 from instep.launcher.worker import Script
 from instep.topology import detect
+from instep.verify import command as verifying
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -33,13 +36,32 @@ def instep() -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
 def run(launch: LaunchFlags, is_module: bool, script: str, arguments: tuple[str, ...]) -> None:
     """Run SCRIPT on several workers. All that follows it is the script's own."""
+    start(launch, _script(script, arguments, is_module))
+
+
+@instep.command(context_settings={"allow_interspersed_args": False})
+@option("-w --workers", POSITIVE, "N", "The workers to compare with one.  [default: 2]", default=2)
+@option("--steps", click.IntRange(min=2), "S", "The steps of each run.  [default: 8]", default=8)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
+def verify(
+    workers: int, steps: int, is_module: bool, script: str, arguments: tuple[str, ...]
+) -> None:
+    """Say whether splitting SCRIPT, or stopping and resuming it, changes what it computes."""
+    target = _script(script, arguments, is_module)
+    with closing(Server()) as server:
+        sys.exit(0 if verifying.verify(server, target, workers, steps) else 1)
+
+
+def _script(script: str, arguments: tuple[str, ...], is_module: bool) -> Script:
     if is_module:
         top = script.partition(".")[0]
         if not (top and (find_spec(top) or Path(top).is_dir() or Path(f"{top}.py").exists())):
             raise UsageError(f"There is no module {script!r} here or among the installed ones.")
     elif not Path(script).exists():
         raise UsageError(f"There is no file {script!r}. For a module, put -m before its name.")
-    start(launch, Script(script, arguments, is_module))
+    return Script(script, arguments, is_module)
 
 
 @instep.command()

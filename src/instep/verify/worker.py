@@ -1,0 +1,225 @@
+"""Runs the user's script with a `Trainer` that stops after a few steps, and records them."""
+
+import copy
+import inspect
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from itertools import takewhile
+from pathlib import Path
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+import instep
+from instep import checksums
+from instep.checkpoint import format1
+from instep.data.loader import Loader
+from instep.data.plan import LocalBatch
+from instep.data.source import Source
+from instep.parallel.replica import parameters_of
+from instep.parallel.sync import AllReduce
+from instep.step.collectives import is_users_collective
+from instep.tracebacks import current_line, line_of
+from instep.trainer import at_exit, checks
+from instep.trainer.handles import Batch, Epoch
+from instep.trainer.trainer import Trainer
+from instep.verify import samples, scratch, variables
+from instep.verify.records import EPOCH_STEPS, Finding, Moment, Orders, Record
+from instep.verify.splitting import Splitter, Verdict
+
+_EVALUATED_BATCHES, _PROBES = 2, 3
+
+
+class _Enough(BaseException):
+    """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
+
+
+def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | None:
+    """None if the script made no trainer."""
+    os.chdir(folder)
+    for stream, path in enumerate([Path(os.devnull), orders.errors], 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    RecordingTrainer.orders, format1.KEPT = orders, orders.steps + 2
+    vars(instep)["Trainer"] = RecordingTrainer
+    try:
+        script()
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    except _Enough:
+        pass
+    except Exception:  # The probes call loss_fn in ways that a script need not survive.
+        if not orders.probes or RecordingTrainer.first is None:
+            raise
+    at_exit.forget(orders.run_dir)
+    return None if RecordingTrainer.first is None else RecordingTrainer.first.conclude()
+
+
+class _ShortEpochs:
+    """A source whose epochs end early."""
+
+    def __init__(self, source: Source, length: int) -> None:
+        self._source, self._length = source, length
+
+    def batches(self) -> Generator[LocalBatch, None, None]:
+        yield from takewhile(lambda batch: batch.number < self._length, self._source.batches())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+
+class RecordingTrainer(Trainer):
+    """Trains in exact mode wherever that is possible, so that runs can be compared bit for bit."""
+
+    orders: Orders
+    record: Record
+    first: "RecordingTrainer | None" = None
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if self.first is not None:
+            self.first.record.unchecked.append(f"the second Trainer, at {current_line()}")
+            raise _Enough
+        given = inspect.signature(Trainer.__init__).bind(self, *arguments, **options)
+        given.apply_defaults()
+        values, self.record = given.arguments, Record()
+        world, sync, run_dir = values["world"], values["sync"], values["run_dir"]
+        checks.check_model(world, values["model"])
+        values["loader"] = self._with_a_fixed_split(values["loader"], values["model"], sync)
+        torch.set_num_threads(1)
+        if sync == AllReduce() and not getattr(values["loader"], "sharded", True):
+            world.exact = values["loader"].micro_batch is not None
+        values |= {"run_dir": self.orders.run_dir, "checkpoint_every": 10**9, "progress": False}
+        values |= {"compile": False, "capture": False, "tensorboard": False, "trackers": ()}
+        super().__init__(*given.args[1:], **given.kwargs)
+
+        RecordingTrainer.first = self
+        optimizer = values["optimizer"]
+        self._all_optimizers = (
+            list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        )
+        self._default_loss, self._source = values["loss_fn"], self._loop.source
+        self._last_batch: Batch | None = None
+        self._probed: dict[str, list[Verdict]] = {}
+        self.record.loss_line = line_of(values["loss_fn"])
+        self.record.data = world.gather(samples.first_samples(self.loader, world.device))
+        scratch.redirect_writes(self.orders.scratch, run_dir)
+        if self.steps == 0 and 0 in self.orders.keeps:
+            super().save()
+
+    def _with_a_fixed_split(self, loader: Loader, model: nn.Module, sync: Any) -> Loader:
+        if not isinstance(loader, Loader):
+            return loader
+        record, kinds = self.record, checks.layers_that_depend_on_the_split(model)
+        if "BatchNorm" in kinds or (kinds and loader.micro_batch is None):
+            by = "micro_batch" if loader.micro_batch else "the workers, as there is no micro_batch"
+            record.unchecked.append(f"{' and '.join(kinds)}, whose result by design follows {by}")
+        if sync != AllReduce():
+            record.depends_on_workers = f"{sync!r} makes their number part of the algorithm"
+        elif loader.sharded:
+            record.depends_on_workers = "a sharded stream splits itself by their number"
+        elif any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            record.depends_on_workers = "SyncBatchNorm needs a worker for each micro-batch"
+            if self.orders.probes:
+                (loader := copy.copy(loader)).micro_batch = None
+        elif self.orders.micro_batch:
+            (loader := copy.copy(loader)).micro_batch = self.orders.micro_batch
+        elif loader.micro_batch is None:
+            loader = copy.copy(loader)
+            size = loader.global_batch or max(map(len, loader.sampled(0, 0) or [[0]]))
+            loader.micro_batch = -(-size // self.orders.workers)
+        record.global_batch, record.micro_batch = loader.global_batch, loader.micro_batch
+        return loader
+
+    def epochs(self, n: int, *, steps: int | None = None) -> Iterator[Epoch]:
+        # With few epochs they stay longer, so that there are enough steps.
+        length = max(EPOCH_STEPS, self.orders.steps // max(1, n) + 1)
+        self._loop.source = cast(Source, _ShortEpochs(self._source, length))
+        return super().epochs(n, steps=steps)
+
+    def backward(self, batch: Batch, *, loss_fn: Any = None, optimizer: Any = None) -> torch.Tensor:
+        if batch is not self._last_batch:
+            self._last_batch = batch
+            self._note_moment()
+        if self.orders.probes:
+            self._probe(batch, loss_fn or self._default_loss, optimizer)
+        # An uneven step has a check of its own, which raises.
+        if self.steps == 0 and self.orders.keeps and self._divides_evenly():
+            sys.setprofile(self._look_for_collectives)
+        try:
+            return super().backward(batch, loss_fn=loss_fn, optimizer=optimizer)
+        finally:
+            sys.setprofile(None)
+
+    def _divides_evenly(self) -> bool:
+        return len(set(self.world.gather(len(cast(Batch, self._last_batch).micro_batches)))) == 1
+
+    def _look_for_collectives(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and is_users_collective(frame):
+            self.record.has_own_collectives = True
+            self.record.depends_on_workers = "the model makes collective calls of its own"
+
+    def update(self, **options: Any) -> None:
+        super().update(**options)
+        if self.steps in self.orders.keeps:
+            self._loop.requests.ask_to_save(by_user=False)
+
+    def evaluate(self, *arguments: Any, batches: int | None = None, **options: Any) -> Any:
+        return super().evaluate(*arguments, batches=_EVALUATED_BATCHES, **options)
+
+    def export(self, path: Any) -> None:
+        super().export(self.orders.scratch / "exported.pt")
+
+    def save(self) -> None:
+        pass
+
+    def _note_moment(self) -> None:
+        groups = [group for each in self._all_optimizers for group in each.param_groups]
+        ours = [self, self.world, self.loader, *self._all_optimizers, *groups]
+        rates = [float(group.get("lr") or 0) for group in groups]
+        found = variables.of_script(self.model, ours)
+        self.record.moments.setdefault(
+            self.steps, Moment(checksums.of_model(self.model), rates, found)
+        )
+        if self.steps >= self.orders.steps:
+            raise _Enough
+
+    def _probe(self, batch: Batch, loss_fn: Any, optimizer: Any) -> None:
+        verdicts = self._probed.setdefault(line_of(loss_fn), [])
+        if len(verdicts) >= _PROBES or self.steps % 2:
+            return
+        chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        parameters = parameters_of(self._all_optimizers if optimizer is None else chosen)
+        try:
+            cut, count = samples.cut_of(batch, self.loader, self.world.device, len(verdicts))
+        except Exception as error:
+            verdicts.append(Verdict(unknown=f"its batch cannot be cut ({error!r:.120})"))
+            return
+        splitter = Splitter(self.model, loss_fn, list(dict.fromkeys(parameters)), self.world.device)
+        verdicts.append(
+            splitter.judge(cut, count) if count > 1 else Verdict(unknown="a batch is one sample")
+        )
+
+    def conclude(self) -> Record:
+        record = self.record
+        for line, verdicts in self._probed.items():
+            faults = [each for each in verdicts if each.fault]
+            if faults:
+                worst = max(faults, key=lambda each: each.gap)
+                gap = f" Two parts of a batch are {worst.gap:.1%} off the whole."
+                cause, _, remedy = (worst.fault or "").partition("\n")
+                record.findings.append(
+                    Finding(f"loss at {line}", f"the loss at {line} {cause}{gap}\n{remedy}")
+                )
+            elif verdicts and all(each.unknown for each in verdicts):
+                record.unchecked.append(
+                    f"whether the loss at {line} can be split: {verdicts[0].unknown}"
+                )
+            elif verdicts:
+                record.checked.append(
+                    f"the loss at {line} on a batch, against two uneven parts of it"
+                )
+        record.findings += map(Finding._make, self.world.warnings.items())
+        return record

@@ -1,0 +1,165 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import instep
+from instep.launcher.worker import Script
+from instep.verify.command import verify
+from tests.jobs.albums import write_clean
+from tests.jobs.samples import write_cifar, write_mnist
+from tests.processes import INSTEP, contents, run, slow, under
+from tests.test_examples import EXAMPLES, LINES, language_model  # noqa: F401
+from tests.verify.scripts import FAULTY, SOUND, script
+
+QUICK = {"in-batch negatives behind dropout", "a teacher", "sampled noise and a regulariser"}
+
+
+@pytest.fixture
+def verified(capsys):
+    """Whether nothing was found, and the answer on one line."""
+
+    def answer(name, *arguments, steps=8):
+        instep.launch(int, workers=1)  # So that its server runs, and can serve here too.
+        target = Script(str(name), tuple(map(str, arguments)), is_module=name == "instep")
+        passed = verify(instep.launcher.function._server, target, 2, steps)
+        return passed, " ".join(capsys.readouterr().out.split())
+
+    return answer
+
+
+def cases(scripts):
+    return [name if name in QUICK else slow(name) for name in scripts]
+
+
+@pytest.mark.parametrize("name", cases(FAULTY))
+def test_a_faulty_script_gets_one_finding_with_its_remedy(name, verified):
+    Path("script.py").write_text(FAULTY[name][0])
+    passed, answer = verified("script.py")
+    assert not passed and FAULTY[name][1] in answer.partition("Found 1 problem:")[2], answer
+
+
+@pytest.mark.parametrize("name", cases(SOUND))
+def test_a_sound_script_gets_none(name, verified):
+    Path("script.py").write_text(SOUND[name])
+    passed, answer = verified("script.py")
+    assert passed and answer.endswith("No problem found."), answer
+    # It passes by being checked, and not by being given up on.
+    checked = answer.partition("Not checked:")[0]
+    assert ("a resume" in checked) == (name != "an unseeded generator"), answer
+    untold = ("an unseeded generator", "mixup", "collectives of its own")
+    assert ("two uneven parts" in checked) == (name not in untold), answer
+
+
+@pytest.mark.slow
+def test_the_command_leaves_the_users_files_alone(tmp_path):
+    writing = f"""
+        if world.is_main:
+            torch.save(model.state_dict(), "runs/a/best.pt")
+            torch.save(model.state_dict(), "{tmp_path}/best.pt")
+            open("{tmp_path}/log.txt", "a").write("more")
+        trainer.export("{tmp_path}/exported.pt")
+    """
+    before_init = "open('notes.txt', 'w').write(open('settings/size.txt').read())"
+    Path("script.py").write_text(script(before_init=before_init, after_epoch=writing))
+    Path("settings").mkdir()
+    Path("settings/size.txt").write_text("1")
+    run(*under("instep", 1, "script.py"))
+    Path("settings/size.txt").write_text("2")
+    before = contents(".")
+    assert run(*INSTEP, "verify", "-w", 3, "--steps", 6, "script.py").count("6 steps") == 1
+    after = contents(".")
+    assert {k: v for k, v in after.items() if k in before or "output" not in k.name} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_script_may_write_into_its_run_folder(exists, absolute, verified):
+    folder = Path("runs/a").absolute() if absolute else Path("runs/a")
+    if exists:
+        folder.mkdir(parents=True)
+    text = script(after_epoch='if world.is_main: torch.save(1, "runs/a/best.pt")')
+    Path("script.py").write_text(text.replace("runs/a", str(folder)))
+    assert verified("script.py")[0]
+    assert list(Path().glob("runs/**/*")) == [Path("runs/a")] * exists
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "status", "words"),
+    [
+        ("print(1)", 2, "took no step"),
+        (script(loss="return 1 / 0"), 1, "ZeroDivisionError"),
+        (script(after_step="if world.is_main: world.barrier()"), 1, "fails on 2 workers"),
+        ("import argparse; argparse.ArgumentParser().error('no --data')", 1, "no --data"),
+    ],
+    ids=["no trainer", "an error", "a call on one worker", "a missing argument"],
+)
+def test_a_script_that_cannot_be_verified_says_why(text, status, words):
+    Path("script.py").write_text(text)
+    assert words in run(*INSTEP, "verify", "script.py", status=status)
+
+
+@pytest.mark.slow
+def test_the_readme_shows_what_it_prints():
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    (shown,) = re.findall(r"```console\n\$ instep verify train.py\n(.*?)```", readme, re.S)
+    Path("train.py").write_text(script(set_up="y[torch.rand(96) < 0.25] = -100\nloading = {}"))
+    printed = run(*INSTEP, "verify", "train.py", status=1)
+    digits = re.compile(r"[\d.]+%")
+    assert digits.sub("", shown.partition("Found")[2]) == digits.sub(
+        "", printed.partition("Found")[2]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "digits.py",
+        "gan.py",
+        "ranking_metrics.py",
+        "timm_ema.py run --model test_resnet",
+        "contrastive.py --data data",
+    ],
+)
+def test_every_example_passes(command, verified):
+    write_mnist(Path("data/MNIST/raw"), train=600)
+    name, *arguments = command.split()
+    passed, answer = verified(EXAMPLES / name, *arguments)
+    assert passed and "two uneven parts" in answer.partition("Not checked:")[0], answer
+
+
+@pytest.mark.slow
+def test_the_language_model_passes(language_model, verified):  # noqa: F811
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    AutoTokenizer.from_pretrained(language_model).save_pretrained("small")
+    GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2)).save_pretrained("small")
+    Path("text.txt").write_text("\n".join(LINES))
+    arguments = ["text.txt", "--model", "small"]
+    passed, answer = verified(EXAMPLES / "language_model.py", *arguments, steps=2)
+    assert passed and "two uneven parts" in answer.partition("Not checked:")[0], answer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "toy",
+        "mnist --data data",
+        "cifar10 --data data",
+        "images --data photos --image-size 32 --global-batch 12",
+        "inception --samples 12 --global-batch 4",
+    ],
+)
+def test_every_job_passes(command, verified):
+    write_mnist(Path("data"))
+    write_cifar(Path("data"))
+    write_clean("photos")
+    passed, answer = verified(
+        "instep", "train", *command.split(), steps=2 if "incep" in command else 8
+    )
+    assert passed and "two uneven parts" in answer.partition("Not checked:")[0], answer
+    assert not Path("runs").exists()
