@@ -98,12 +98,17 @@ GUIDES_LOSSES = {
         lambda: points(12),
         lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], CLASS_WEIGHTS),
     ),
+    "with_a_sum": (
+        mlp,
+        lambda: points(12),
+        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="sum"),
+    ),
     "with_a_hugging_face_model": (tiny_language_model, tokens, lambda m, batch: m(**batch).loss),
 }
 
 
 @pytest.mark.parametrize(
-    "name", ["with_ignored_tokens", "with_class_weights", slow("with_a_hugging_face_model")]
+    "name", [slow(name) if "hugging" in name else name for name in GUIDES_LOSSES]
 )
 def test_the_guides_losses_give_the_plain_loops_weights(name):
     make_model, make_data, plain_loss = GUIDES_LOSSES[name]
@@ -201,7 +206,7 @@ def test_the_architecture_lists_the_files_that_use_private_parts_of_torch_or_pyt
 
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
     # A named tuple's methods, and `os._exit`, are public in spite of their names.
-    public = {"_replace", "_exit", "_getframe", "_current_frames"}
+    public = {"_make", "_replace", "_exit", "_getframe", "_current_frames"}
     found = set()
     for path, tree in trees.items():
         for node in ast.walk(tree):
