@@ -20,14 +20,9 @@ LINES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def no_example_gets_a_warning(capfd):
-    yield
-    assert "instep: warning" not in capfd.readouterr().err
-
-
 def example(name, workers, *argv):
     def main():
+        instep.World.warn = lambda world, key, text: pytest.fail(f"An example is warned: {text}")
         return import_module(f"examples.{name}").main(*[list(map(str, argv))] * bool(argv))
 
     return instep.launch(main, workers=workers)
@@ -35,6 +30,7 @@ def example(name, workers, *argv):
 
 def test_digits():
     output = run(*under("instep", 2, EXAMPLES / "digits.py"))
+    assert "instep: warning" not in output
     assert float(re.search(r"epoch 10: accuracy (.*)%", output)[1]) > 95
 
 

@@ -49,6 +49,8 @@ def test_a_micro_batch_weighs_what_collate_fn_has_kept(workers, collate_fn, miss
         (pad_sequence, 4),
         (lambda rows: (pad_sequence(rows), torch.ones(4)), 4),
         (lambda rows: torch.cat(rows), 4),
+        (lambda rows: {"packed": torch.cat(rows)[None]}, 4),
+        (lambda rows: torch.stack(rows[3:]), 1),
         (lambda rows: [row.clone() for row in rows], 4),
         (lambda rows: {"views": torch.stack(rows * 2)}, 4),
         (lambda rows: object(), 4),
@@ -105,13 +107,16 @@ def test_a_data_set_that_draws_keeps_each_samples_seed(one_by_one):
     torch.testing.assert_close(ours[0], released[0], rtol=0, atol=0)
 
 
-def test_a_batched_fetch_that_gives_other_samples_is_not_used():
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_a_batched_fetch_that_gives_other_samples_is_not_used(micro_batch):
     class Shifted(Table):
         def __getitem__(self, index):
             return DATA[index][0] + 1, DATA[index][1]
 
     data = [Shifted()[index] for index in range(30)]
-    torch.testing.assert_close(Trial(data=Shifted()).run(2)[0], Trial(data=data).run(2)[0])
+    torch.testing.assert_close(
+        Trial(data=Shifted(), micro_batch=micro_batch).run(2)[0], Trial(data=data).run(2)[0]
+    )
 
 
 @sizes

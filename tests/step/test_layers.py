@@ -114,6 +114,19 @@ def test_sync_batch_norm_normalises_over_the_global_batch(workers, options):
     )
 
 
+@pytest.mark.parametrize("constant", [True, False])
+def test_sync_batch_norm_where_one_worker_has_nothing_to_learn(constant):
+    def loss_fn(model, batch):
+        loss, count = cross_entropy(model, batch), (batch[1] >= 0).sum()
+        return instep.Mean(0, 0) if constant and not count else instep.Mean(loss, count)
+
+    data = points(12)
+    data.tensors[1][:6] = -100
+    make = seeded(lambda: normalising(nn.SyncBatchNorm))
+    plain = seeded(lambda: normalising(nn.BatchNorm1d))
+    Trial(loss_fn, make, data, micro_batch=None).assert_right(2, cross_entropy, plain)
+
+
 def test_sync_batch_norm_keeps_exact_modes_bits_and_evaluates_as_usual():
     def work(world):
         trial = Trial(make_model=seeded(lambda: normalising(nn.SyncBatchNorm)), micro_batch=6)

@@ -148,6 +148,7 @@ def test_other_denominators_are_found_too(loss_fn):
         ),
         lambda m, b: cross_entropy(m, b) + (m[0].weight @ m[0].weight.T).square().sum() / 99,
         lambda m, b: cross_entropy(m, b) + m[0].weight.abs().mean(),
+        lambda m, b: cross_entropy(m, b) + (m[-1].weight @ m[0].weight).square().mean(),
         lambda m, b: each(m, b)[b[1] > 0].mean().nan_to_num() * (b[1] > 0).sum() / len(b[0]),
     ],
 )

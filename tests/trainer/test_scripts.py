@@ -1,5 +1,6 @@
 """What scripts do around the loop, and what a resume makes of it."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -105,6 +106,48 @@ def test_a_longer_schedule_gets_a_warning_with_both_lengths_and_can_be_overridde
     assert "T_max is 12 in the script, but the run began with 4" in warning
     rates, warnings = attempt(workers, "run", 12, schedule(12), override=["schedule"])
     assert (rates, warnings) == (attempt(1, None, 12, schedule(12))[0][5:], [])
+
+
+class Counting:
+    """A schedule of the user's own."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.state = optimizer, {"t": 0, "base": optimizer.param_groups[0]["lr"]}
+
+    def step(self):
+        self.state["t"] += 1
+        self.optimizer.param_groups[0]["lr"] = self.state["base"] * self.state["t"]
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@warm
+def test_an_override_keeps_the_progress_of_a_schedule_that_cannot_be_replayed():
+    attempt(1, "run", 4, Counting)
+    rates, warnings = attempt(1, "run", 7, Counting, rate=0.01, override=["lr", "schedule"])
+    assert (rates[1:], warnings) == (pytest.approx([0.05, 0.06]), [])
+
+
+@warm
+def test_a_dict_that_begins_with_the_models_own_tensors_does_not_overwrite_them():
+    def work(world, steps):
+        model, zero = mlp(), torch.zeros(2)
+        best = {"weights": model.state_dict(), "h": zero, "c": zero, "same": model[0].weight}
+        trial = Trial(make_model=lambda: model)
+        trainer = trial.trainer(world, run_dir="run", state={"best": best})
+        for epoch in trainer.epochs(1, steps=steps):
+            for batch in epoch:
+                trainer.step(batch)
+                if trainer.steps == 1:
+                    best.update(weights=copy.deepcopy(model.state_dict()), c=zero + 1)
+        assert best.pop("same") is model[0].weight
+        return model.state_dict(), best
+
+    torch.testing.assert_close(*(on_all(1, work, 2)[0] for _ in range(2)), rtol=0, atol=0)
 
 
 @warm

@@ -1,6 +1,7 @@
 """The optimizers' and schedulers' settings as the script gives them, which a resume replaces."""
 
 import copy
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ Settings = dict[str, dict[str, Any]]
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 _NOT_SETTINGS |= {"base_lrs", "_last_lr", "verbose"}
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
+_UNKNOWN = "unknown"
 
 
 class Hyperparameters:
@@ -64,8 +66,9 @@ class Hyperparameters:
     def load(self, restored: Restored) -> None:
         given, replays = self._in_force, False
         # Without a record, whatever the user overrides counts as changed.
-        unknown = {k: dict.fromkeys(given[k], "unknown") for k in self._override if k in given}
+        unknown = {k: dict.fromkeys(given[k], _UNKNOWN) for k in self._override if k in given}
         self._in_force = given | restored.shared.get("hyperparameters", unknown)
+        recorded = dict(self._in_force)
         for name, settings in given.items():
             before = self._in_force[name]
             changed = [k for k in settings if k in before and before[k] != settings[k]]
@@ -89,7 +92,7 @@ class Hyperparameters:
                     f'with that. To change it, pass override=["{name}"] to Trainer.',
                 )
         if replays:
-            self._replay_schedules()
+            self._replay_schedules(recorded)
 
     def _apply(self, name: str) -> None:
         names = _RATES if name == "lr" else {name}
@@ -97,7 +100,7 @@ class Hyperparameters:
             for live, given in zip(optimizer.param_groups, groups, strict=False):
                 live.update({key: copy.deepcopy(given[key]) for key in names if key in given})
 
-    def _replay_schedules(self) -> None:
+    def _replay_schedules(self, recorded: Settings) -> None:
         """Put each schedule where it would be, had the run begun with the script's settings."""
         stepped = {k: v for k, v in self._schedulers.items() if isinstance(v, LRScheduler)}
         stepped = {k: v for k, v in stepped.items() if not isinstance(v, ReduceLROnPlateau)}
@@ -107,14 +110,24 @@ class Hyperparameters:
         for name, scheduler in self._schedulers.items():
             saved, fresh = scheduler.state_dict(), copy.deepcopy(self._fresh[name])
             if name not in stepped:  # It follows a metric or is told the time, so it has no replay.
-                kept = {k: saved[k] for k in saved if k.startswith(("best", "num_bad", "last_"))}
-                scheduler.load_state_dict(fresh | kept)
+                changed = {k: v for k, v in fresh.items() if _is_changed(k, v, recorded[name])}
+                scheduler.load_state_dict(saved | changed)
                 continue
             steps = _steps_taken(saved) - _steps_taken(fresh)
             scheduler.load_state_dict(fresh)
             with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's.
                 for _ in range(steps):
                     scheduler.step()
+
+
+def _is_changed(key: str, fresh: Any, recorded: dict[str, Any]) -> bool:
+    """Progress begins alike in every attempt, so what begins otherwise now is a setting."""
+    return any(
+        recorded.get(path) != value
+        # Without a record, progress is told by how counters and best values begin.
+        and not (recorded.get(path) == _UNKNOWN and value in (None, 0, -1, math.inf, -math.inf))
+        for path, value in _flattened(fresh, key)
+    )
 
 
 def _is_scheduler(value: Any) -> bool:

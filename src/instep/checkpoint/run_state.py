@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 import instep
@@ -75,8 +77,8 @@ class UserState:
     Where the workers' copies differ, each keeps its own.
     """
 
-    def __init__(self, world: World, objects: Mapping[str, Any]) -> None:
-        self._world, self._objects = world, objects
+    def __init__(self, world: World, model: nn.Module, objects: Mapping[str, Any]) -> None:
+        self._world, self._model, self._objects = world, model, objects
         for name, value in objects.items():
             stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
             if not stateful and not isinstance(value, dict):
@@ -98,8 +100,12 @@ class UserState:
 
     def load(self, restored: Restored) -> None:
         own = restored.own.get("state", {})
-        for name, value in self._objects.items():
-            load = load_state_dict if hasattr(value, "load_state_dict") else _refill
+        modules = [self._model, *(v for v in self._objects.values() if isinstance(v, nn.Module))]
+        tensors = (t for each in modules for t in (*each.parameters(), *each.buffers()))
+        refill = partial(_refill, set(map(_address, tensors)))
+        # Dicts are last, since one may refer to a module's tensors.
+        for name, value in sorted(self._objects.items(), key=lambda e: isinstance(e[1], dict)):
+            load = load_state_dict if hasattr(value, "load_state_dict") else refill
             # Worker 0's own is the shared one, whose tensors are where they were saved.
             is_own = name in own and not restored.resized and not self._world.is_main
             load(value, own[name] if is_own else restored.shared["state"][name])
@@ -128,19 +134,31 @@ def load_state_dict(live: Any, saved: Any) -> None:
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _refill(live: Any, saved: Any) -> Any:
-    """`saved`, in the containers and tensors of `live`, to which the user may hold references."""
+def _address(tensor: torch.Tensor) -> int:
+    is_dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    return tensor.data_ptr() if is_dense else id(tensor)
+
+
+def _refill(restored: set[int], live: Any, saved: Any) -> Any:
+    """`saved`, in the containers and tensors of `live`, to which the user may hold references.
+
+    A tensor at one of the `restored` addresses is not written to: a dict for the best weights
+    often begins with the model's own.
+    """
     if isinstance(live, dict) and isinstance(saved, dict):
-        items = {key: _refill(live.get(key), item) for key, item in saved.items()}
+        items = {key: _refill(restored, live.get(key), item) for key, item in saved.items()}
         live.clear()
         for key, item in items.items():
             live[key] = item
     elif isinstance(live, list) and isinstance(saved, list):
-        live[:] = [*map(_refill, live, saved), *saved[len(live) :]]
+        live[:] = [*map(partial(_refill, restored), live, saved), *saved[len(live) :]]
     elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
         if (live.shape, live.dtype) != (saved.shape, saved.dtype):
             return saved.to(live.device)
+        if _address(live) in restored:
+            return live if torch.equal(live, saved := saved.to(live.device)) else saved
         live.detach().copy_(saved)
+        restored.add(_address(live))
     else:
         return saved
     return live

@@ -1,5 +1,6 @@
 """Making a micro-batch from its samples, and counting how many a `collate_fn` has kept."""
 
+from collections import Counter
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -50,7 +51,18 @@ def _rows_held(data: Any, given: list[Any]) -> int:
     one_for_each_sample = len(shapes) >= samples and len(shapes) > len(nested.flatten(given[0])[0])
     if len(lengths) != 1 or time_comes_first or one_for_each_sample:
         return samples
-    return min(samples, lengths.pop())
+    held = min(samples, lengths.pop())
+    return samples if held == 1 and _is_packed(shapes, given) else held
+
+
+def _is_packed(shapes: list[Any], given: list[Any]) -> bool:
+    """Whether one row holds all samples, end to end."""
+    totals: Counter[Any] = Counter()
+    for row in given:
+        for name, field in (nested.fields_of(row) or {None: row}).items():
+            if isinstance(field, list) or getattr(field, "ndim", 0) > 0:
+                totals[name] += len(field)
+    return any(shape[1] in totals.values() for shape in shapes if len(shape) > 1)
 
 
 def holds_lists_of_numbers(data: Any) -> bool:

@@ -24,20 +24,21 @@ class Fetcher:
     def fetch(self, dataset: Any, indices: Sequence[Any], key: rng.Key, positions: range) -> Any:
         if not _fetches_batches(dataset):
             return self._seeds.load(dataset, indices, key, positions)
-        if self._in_batches:
-            rows = self._fetch_batch(dataset, indices)
-            if self._in_batches and (self._compared or len(indices) == 1):
-                return rows
-        try:
-            one_by_one = self._seeds.load(dataset, indices, key, positions)
-        except (NotImplementedError, TypeError):  # It has no other way to fetch.
-            if not self._in_batches:
-                return self._seeds.load(_OneByOne(dataset), indices, key, positions)
-            one_by_one = rows
-        if self._in_batches:
-            same = checksums.of_value(rows) == checksums.of_value(one_by_one)
-            self._in_batches, self._compared = same, True
+        if not self._in_batches or len(indices) == 1:
+            return self._one_by_one(dataset, indices, key, positions)
+        rows = self._fetch_batch(dataset, indices)
+        if self._in_batches and self._compared:
+            return rows
+        one_by_one = self._one_by_one(dataset, indices, key, positions)
+        self._in_batches &= checksums.of_value(rows) == checksums.of_value(one_by_one)
+        self._compared = True
         return one_by_one
+
+    def _one_by_one(self, dataset: Any, *which: Any) -> Any:
+        try:
+            return self._seeds.load(dataset, *which)
+        except (NotImplementedError, TypeError):  # It has no other way to fetch.
+            return self._seeds.load(_OneByOne(dataset), *which)
 
     def _fetch_batch(self, dataset: Any, indices: Sequence[Any]) -> Any:
         _seed_all()

@@ -27,7 +27,9 @@ class _Sum(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def forward(layer: nn.SyncBatchNorm, add_up: AddUp, inputs: torch.Tensor) -> torch.Tensor:
+def forward(
+    layer: nn.SyncBatchNorm, add_up: AddUp, shared: list[torch.Tensor], inputs: torch.Tensor
+) -> torch.Tensor:
     if not layer.training and layer.running_mean is not None:
         return nn.SyncBatchNorm.forward(layer, inputs)
     values = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
@@ -37,6 +39,7 @@ def forward(layer: nn.SyncBatchNorm, add_up: AddUp, inputs: torch.Tensor) -> tor
     mean, count = sums / count.detach(), count.detach()
     centred = values - mean.view(shape)
     variance = _Sum.apply(centred.square().sum(others), add_up) / count
+    shared += [variance] * variance.requires_grad
     if layer.training and layer.running_mean is not None:
         _track(layer, mean.detach(), variance.detach() * count / (count - 1).clamp(min=1))
     outputs = centred * (variance + layer.eps).rsqrt().view(shape)

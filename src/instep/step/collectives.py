@@ -54,7 +54,7 @@ class SyncBatchNorms(Hook):
             )
         add_up = self._replica.sum_among(tuple(rank for rank, n in enumerate(counts) if n))
         for layer in self._layers:
-            vars(layer)["forward"] = partial(sync_batch_norm.forward, layer, add_up)
+            vars(layer)["forward"] = partial(sync_batch_norm.forward, layer, add_up, this.shared)
         return True
 
     def end_micro_batches(self) -> Sequence[int]:

@@ -28,6 +28,9 @@ class Pass(NamedTuple):
     seed: Callable[..., None]
     #: The hooks that take part in this pass.
     hooks: list["Hook"]
+    #: Values that the forward pass has shared with other workers, whose losses depend on them.
+    #: The backward pass must reach them even where this worker has nothing to learn.
+    shared: list[torch.Tensor]
 
     def enter(self, micro_batch: MicroBatch) -> None:
         """Call it before each forward pass."""

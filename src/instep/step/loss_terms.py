@@ -36,9 +36,11 @@ def disagree(by_micro_batch: Sequence[tuple[int, list[Term]]]) -> bool:
     samples, terms = zip(*by_micro_batch, strict=True)
     if len(set(map(len, terms))) > 1:
         return False
-    # Either test alone has false alarms: a mean times its count, or a random mixing weight.
+    # Each test rules out a false alarm: a mean over weights, a random mixing weight, and a mean
+    # times its count.
     return any(
-        vary([term.denominator / n for term, n in zip(alike, samples, strict=True)])
+        vary([term.denominator for term in alike])
+        and vary([term.denominator / n for term, n in zip(alike, samples, strict=True)])
         and vary([term.with_factors / n for term, n in zip(alike, samples, strict=True)])
         for alike in zip(*terms, strict=True)
     )

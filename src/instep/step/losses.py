@@ -57,6 +57,9 @@ class EagerLoss:
         if not micro_batch.samples:
             return {}
         done = self._forward(micro_batch)
+        if self._pass.shared and (not done.loss.requires_grad or done.empty):
+            zero = torch.stack([each.sum() for each in self._pass.shared]).sum() * 0
+            done = Forward(done.values, zero, torch.ones_like(zero), empty=False, is_bare=False)
         if done.loss.requires_grad:
             self._show_to_hooks(done, micro_batch)
             inputs = self._trained.parameters if self._trained.only_these else None

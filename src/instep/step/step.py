@@ -169,7 +169,7 @@ class Step:
             divisor = sum(each.samples for each in batch.micro_batches) or 1
         scale, first = self._precision.scale, self._strategy.first_micro_batch(batch)
         age, seed = self._age, self._seed
-        return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, seed, [])
+        return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, seed, [], [])
 
     def _global_loss(self, totals: Totals, this: Pass) -> tuple[float, float, float]:
         """The replica's loss, what it counts for, and the factor from its gradient to `.grad`."""

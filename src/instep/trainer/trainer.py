@@ -127,7 +127,7 @@ class Trainer:
 
         self.world, self.model, self.loader = world, model, loader
         self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
-        schedule, user_state = SaveSchedule(checkpoint_every), UserState(world, state)
+        schedule, user_state = SaveSchedule(checkpoint_every), UserState(world, model, state)
         source = make_source(world, loader, True, min_samples=1 + checks.has_batch_norm(model))
         self._folder = folder = RunFolder(world, run_dir)
         self._log = log = MetricsLog(folder, trackers if world.is_main else ())
