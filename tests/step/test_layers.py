@@ -114,8 +114,8 @@ def test_sync_batch_norm_normalises_over_the_global_batch(workers, options):
     )
 
 
-@pytest.mark.parametrize("constant", [True, False])
-def test_sync_batch_norm_where_one_worker_has_nothing_to_learn(constant):
+@pytest.mark.parametrize(("constant", "capture"), [(True, False), (False, False), (True, True)])
+def test_sync_batch_norm_where_one_worker_has_nothing_to_learn(constant, capture):
     def loss_fn(model, batch):
         loss, count = cross_entropy(model, batch), (batch[1] >= 0).sum()
         return instep.Mean(0, 0) if constant and not count else instep.Mean(loss, count)
@@ -124,7 +124,8 @@ def test_sync_batch_norm_where_one_worker_has_nothing_to_learn(constant):
     data.tensors[1][:6] = -100
     make = seeded(lambda: normalising(nn.SyncBatchNorm))
     plain = seeded(lambda: normalising(nn.BatchNorm1d))
-    Trial(loss_fn, make, data, micro_batch=None).assert_right(2, cross_entropy, plain)
+    trial = Trial(loss_fn, make, data, micro_batch=None, options={"capture": capture})
+    trial.assert_right(2, cross_entropy, plain)
 
 
 def test_sync_batch_norm_keeps_exact_modes_bits_and_evaluates_as_usual():

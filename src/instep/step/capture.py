@@ -44,6 +44,7 @@ class CapturedLoss(EagerLoss):
         self._world, self._modules = world, list(trained.model.modules())
         self._shapes: dict[Hashable, _Shape] = {}
         self._scale, self._has_noted = precision.scale, False
+        self._exchanges = any(isinstance(each, torch.nn.SyncBatchNorm) for each in self._modules)
 
     def begin(self, this: Pass) -> None:
         super().begin(this)
@@ -54,6 +55,9 @@ class CapturedLoss(EagerLoss):
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> Values:
         if not micro_batch.samples:
             return {}
+        if self._exchanges:
+            self._note("SyncBatchNorm exchanges values within the pass")
+            return super().backward(micro_batch, into)
         self._done: Forward | None = None
         values, gradients = self._run(micro_batch)
         if self._done and self._done.loss.requires_grad:  # Outside the tape, which would record it.
