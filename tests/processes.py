@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import instep
@@ -130,21 +131,45 @@ def error_on(workers, function, *args, kind=instep.InstepError, **init):
     return str(caught.value)
 
 
+def read(folder, name):
+    with fsspec.open(f"{folder}/{name}", use_listings_cache=False) as file:
+        return file.read()
+
+
 def summary(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
+    return json.loads(read(folder, "summary.json"))
 
 
 def rows(folder, name="metrics.jsonl"):
-    return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
+    return [json.loads(line) for line in read(folder, name).splitlines()]
 
 
 def outcome(folder):
     """What must be the same however a run in exact mode was spread out and broken up."""
-    return summary(folder)["fingerprint"], Path(folder, "metrics.jsonl").read_bytes()
+    return summary(folder)["fingerprint"], read(folder, "metrics.jsonl")
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def saved_steps(folder):
+    return [each.steps for each in instep.SavedRun(folder).checkpoints()]
+
+
+def files_of(checkpoint):
+    named = json.loads(Path(checkpoint, "manifest.json").read_text())["files"]
+    return [Path(checkpoint).parent / name for name in named]
+
+
+def unnamed_files(folder):
+    """What is in a run's folder half written, or is part of no checkpoint."""
+    store, root = fsspec.url_to_fs(str(folder), use_listings_cache=False)
+    found = set(store.find(root))
+    named = {f"{root}/checkpoints/rewinds.json"}
+    for path in (each for each in found if re.search(r"-step-\d+/manifest.json$", each)):
+        named |= {path, *(f"{root}/checkpoints/{f}" for f in json.loads(store.cat(path))["files"])}
+    return sorted(each for each in found - named if "/checkpoints/" in each or "partial" in each)
 
 
 def worker_pids(output):

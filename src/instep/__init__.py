@@ -18,6 +18,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from instep.carry import carried as carried
+    from instep.checkpoint.keep import Keep as Keep
+    from instep.checkpoint.saved_run import Checkpoint as Checkpoint
+    from instep.checkpoint.saved_run import SavedRun as SavedRun
     from instep.data.loader import Loader as Loader
     from instep.errors import CheckpointError as CheckpointError
     from instep.errors import DataError as DataError
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line and the launcher never import torch.
 _NAMES = {
     "carry": "carried",
+    "checkpoint.keep": "Keep",
+    "checkpoint.saved_run": "Checkpoint SavedRun",
     "data.loader": "Loader",
     "errors": "CheckpointError DataError InstepError MismatchError NonFiniteError UsageError "
     "WorkerError",

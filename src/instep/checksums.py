@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
+from instep import shards
+
 _WORDS = {1: torch.uint8, 2: torch.int16}
-# Up to this many elements, a CRC takes less time than calling torch's operators.
-_SMALL = 4096
 
 
 def of_tensors(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Computed on each tensor's device, from its bits. Swapping two rows changes it too."""
+    """Computed on each tensor's device, from its bits. Swapping two rows changes it too.
+
+    A shard counts as 0, since the workers' shards differ by design.
+    """
     # All are started before any is read, so that a GPU is waited for once.
     return list(map(int, [_checksum(tensor) for tensor in tensors]))
 
@@ -22,20 +26,25 @@ def of_tensors(tensors: Iterable[torch.Tensor]) -> list[int]:
 def _checksum(tensor: torch.Tensor) -> torch.Tensor | int:
     if nn.parameter.is_lazy(tensor) or not tensor.numel() or tensor.is_meta:
         return 0
+    if shards.is_distributed(tensor):
+        return 0
     tensor = tensor.detach()
-    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided
-    if is_plain and tensor.numel() <= _SMALL:
-        return zlib.crc32(tensor.numpy(force=True).tobytes())
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided:
+        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(tensor.numpy(force=True)).data)
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     rows = tensor.resolve_conj().reshape(len(tensor) if tensor.ndim > 1 else tensor.numel(), -1)
     words = rows.contiguous().view(-1).view(_WORDS.get(rows.itemsize, torch.int32))
+    if words.is_cpu:
+        return xxhash.xxh3_64_intdigest(words.numpy().data)
     sums = words.view(len(rows), -1).sum(1)
     return (sums * torch.arange(1, len(rows) + 1, device=sums.device)).sum()
 
 
-def of_model(model: nn.Module) -> dict[str, int]:
+def of_model(model: nn.Module, own_rows: bool = False) -> dict[str, int]:
+    """With `own_rows` a shard counts too, and the result is for this worker alone."""
     tensors = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
-    return dict(zip(tensors, of_tensors(tensors.values()), strict=True))
+    values = map(shards.local, tensors.values()) if own_rows else tensors.values()
+    return dict(zip(tensors, of_tensors(values), strict=True))
 
 
 def of_value(value: Any) -> int:

@@ -4,6 +4,7 @@
 """
 
 import sys
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ def saved(node: Any, name: str) -> Any:
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
         return None
     return getattr(node, f"_saved_{name}", None)
+
+
+def pickled_tensor(storage: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
+    """How a file of `torch.save` describes a contiguous tensor that fills `storage`."""
+    stride = torch.empty(shape, device="meta").stride()
+    return torch._utils._rebuild_tensor_v3, (storage, 0, shape, stride, False, OrderedDict(), dtype)
 
 
 def argument_names(operator: Any) -> list[str]:

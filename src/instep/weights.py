@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from instep import shards
+
 _COMPILED = "_orig_mod"
 
 
@@ -14,33 +16,44 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
+def live_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The model's own tensors, under the keys of the uncompiled model."""
+    return {plain_name(name): value for name, value in model.state_dict().items()}
+
+
 def plain_state_dict(model: nn.Module, copy: bool = False) -> dict[str, Any]:
-    """The state dict on the CPU, under the keys of the uncompiled model."""
+    """The same on the CPU, without any shards."""
     return {
-        plain_name(name): value.to("cpu", copy=copy) if isinstance(value, torch.Tensor) else value
-        for name, value in model.state_dict().items()
+        name: value.to("cpu", copy=copy) if isinstance(value, torch.Tensor) else value
+        for name, value in live_state_dict(model).items()
+        if not shards.is_shard(value)
     }
 
 
 def load_plain_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
+    """Shards that `state` lacks stay as they are."""
     # Filling the model's own dict keeps its metadata, without which modules assume an old layout.
     own = model.state_dict()
-    for name in own:
-        own[name] = state[plain_name(name)]
+    for name, value in own.items():
+        if plain_name(name) in state or not shards.is_shard(value):
+            own[name] = state[plain_name(name)]
     model.load_state_dict(own)
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A SHA-256, in hex, of the values in the state dict. Local: any worker may call it alone.
+    """A SHA-256, in hex, of the values in the state dict.
 
-    It covers each tensor's type, shape and elements, and ignores device and memory layout.
+    It covers each tensor's type, shape and elements, and ignores device, memory layout and
+    sharding. It is local, except that every worker must call it for a sharded model.
     """
     digest = hashlib.sha256()
-    for value in plain_state_dict(model).values():
+    for value in model.state_dict().values():
         if isinstance(value, torch.Tensor):
             digest.update(f"{value.dtype}{tuple(value.shape)}".encode())
-            elements = value.to_dense().flatten().clone(memory_format=torch.contiguous_format)
-            digest.update(elements.view(torch.uint8).numpy().data)
+            whole = shards.whole(value, "fingerprint")
+            assert whole is not None
+            elements = whole.cpu().to_dense().resolve_conj().flatten().contiguous()
+            digest.update(elements.as_strided([len(elements)], [1]).view(torch.uint8).numpy().data)
         else:
             digest.update(repr(value).encode())
     return digest.hexdigest()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import instep
-from instep.checkpoint.format1 import FORMAT
+from instep.checkpoint.manifest import FORMAT
 from tests.processes import on_all, rows
 from tests.reference import adamw, assert_close, cross_entropy, mlp, points
 

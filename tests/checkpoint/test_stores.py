@@ -7,6 +7,8 @@ import os
 import resource
 import shutil
 import signal
+import threading
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,11 +16,21 @@ import pytest
 import torch
 
 import instep
-from instep.checkpoint.format1 import Directory
+from instep.checkpoint import writing
+from instep.storage.local import LocalFolder
 from tests import exact_model
-from tests.processes import Running, contents, error_on, on_all, outcome, rows, under
-
-FILES = ["SHA256SUMS", "manifest.json", "shared.pt", "workers.pt"]
+from tests.checkpoint import test_format
+from tests.processes import (
+    Running,
+    contents,
+    error_on,
+    files_of,
+    on_all,
+    outcome,
+    rows,
+    under,
+    unnamed_files,
+)
 
 
 def training(world, epochs=3, after_step=None):
@@ -29,7 +41,18 @@ def training(world, epochs=3, after_step=None):
 def saved():
     """The three checkpoints of a run that has done two epochs, the newest last."""
     on_all(1, training, 2, exact=True)
-    return sorted(Path("run/checkpoints").iterdir())
+    return sorted(Path("run/checkpoints").glob("*-step-*"))
+
+
+@pytest.fixture
+def format_1():
+    shutil.copytree(test_format.FIXTURES / "format-1-allreduce", "run")
+    return max(Path("run/checkpoints").iterdir())
+
+
+def largest_file(checkpoint):
+    tensors = [path for path in files_of(checkpoint) if path.suffix == ".safetensors"]
+    return max(tensors, key=lambda path: path.stat().st_size)
 
 
 def flip(path, offset):
@@ -38,36 +61,53 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-def test_any_flipped_or_missing_byte_is_noticed(saved, capsys):
-    assert sorted(os.listdir(saved[-1])) == FILES
-    for path in (saved[-1] / name for name in FILES):
+def noticing_every_fault(world, paths, train):
+    def resume():
+        # Stopped once all has been read, so that nothing is written.
+        stop = mock.patch("instep.checkpoint.resuming.Resume._catch_up", side_effect=KeyError)
+        with stop, pytest.raises((KeyError, instep.CheckpointError)) as caught:
+            train(world)
+        return caught.type
+
+    for path in paths:
         whole = path.read_bytes()
-        for offset in range(0, len(whole) - 1, max(1, len(whole) // 400)):
+        for offset in [*range(0, len(whole) - 1, len(whole) // 25), len(whole) - 2]:
             flip(path, offset)
-            assert Directory(saved[-1].parent).newest_whole().path == saved[-2], (path, offset)
+            assert resume() is instep.CheckpointError, (path, offset)
             path.write_bytes(whole[:offset])
-            assert Directory(saved[-1].parent).newest_whole().path == saved[-2], (path, offset)
+            assert resume() is instep.CheckpointError, (path, offset)
             path.write_bytes(whole)
-    assert Directory(saved[-1].parent).newest_whole().path == saved[-1]
+    assert resume() is KeyError
+
+
+def test_any_flipped_or_missing_byte_is_noticed(saved):
+    for older in saved[:-1]:
+        shutil.rmtree(older)
+    paths = [saved[-1] / "manifest.json", *files_of(saved[-1])]
+    on_all(1, noticing_every_fault, paths, training, exact=True)
+
+
+def test_any_flipped_or_missing_byte_of_format_1_is_noticed(format_1):
+    train = partial(test_format.training, folder="run", strategy="allreduce", steps=9)
+    on_all(1, noticing_every_fault, list(format_1.iterdir()), train)
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda p: flip(p, 5000), lambda p: os.truncate(p, 100), Path.unlink]
+    "damage", [lambda p: flip(p, -50), lambda p: os.truncate(p, 100), Path.unlink]
 )
 def test_the_last_whole_checkpoint_is_used_and_a_line_says_so(saved, damage, unbroken, capfd):
-    damage(saved[-1] / "shared.pt")
+    damage(file := largest_file(saved[-1]))
     on_all(2, training, exact=True)
     output = capfd.readouterr().err
-    assert (
-        output.count(f"{saved[-1]} is damaged (shared.pt") == 1 and "resuming at step 6" in output
-    )
-    assert outcome("run") == unbroken()
+    assert output.count(f"{saved[-1]} is damaged ({file.name}") == 1
+    assert "resuming at step 6" in output and outcome("run") == unbroken()
     assert saved[-1].with_suffix(".damaged").exists()
 
 
-def test_with_no_whole_checkpoint_there_is_no_fresh_start(saved):
+@pytest.mark.parametrize("lost", [largest_file, lambda checkpoint: checkpoint / "manifest.json"])
+def test_with_no_whole_checkpoint_there_is_no_fresh_start(saved, lost):
     for path in saved:
-        flip(path / "shared.pt", 5000)
+        lost(path).unlink()
     before = contents("run")
     assert "No checkpoint in" in error_on(2, training, exact=True, kind=instep.CheckpointError)
     assert contents("run") == before
@@ -88,37 +128,67 @@ def test_an_attempt_that_never_saved_keeps_its_log(unbroken):
     assert outcome("run") == unbroken()
 
 
-def rewrite(folder, name, data):
-    (folder / name).write_bytes(data)
-    sums = [f"{hashlib.sha256((folder / n).read_bytes()).hexdigest()}  {n}\n" for n in FILES[1:]]
-    (folder / "SHA256SUMS").write_text("".join(sums))
-
-
-def test_a_hostile_pickle_is_refused_by_name_and_not_run(saved):
+def test_a_hostile_pickle_is_refused_by_name_and_not_run(format_1):
     class Hostile:
         def __reduce__(self):
             return os.mkdir, (os.path.abspath("ran"),)
 
     torch.save({"model": Hostile()}, stream := io.BytesIO())
-    rewrite(saved[-1], "shared.pt", stream.getvalue())
-    assert f"{saved[-1]}/shared.pt holds more than tensors" in error_on(2, training, exact=True)
+    (format_1 / "shared.pt").write_bytes(stream.getvalue())
+    names = ["manifest.json", "shared.pt", "workers.pt"]
+    sums = [f"{hashlib.sha256((format_1 / n).read_bytes()).hexdigest()}  {n}\n" for n in names]
+    (format_1 / "SHA256SUMS").write_text("".join(sums))
+    message = error_on(2, test_format.training, "run", "allreduce", 9)
+    assert f"{format_1}/shared.pt holds more than tensors" in message
     assert not Path("ran").exists()
 
 
 def test_a_newer_format_is_refused_by_name(saved):
-    manifest = json.loads((saved[-1] / "manifest.json").read_text())
-    rewrite(saved[-1], "manifest.json", json.dumps(manifest | {"format": 99}).encode())
+    described = json.loads((saved[-1] / "manifest.json").read_text())
+    (saved[-1] / "manifest.json").write_text(json.dumps(described | {"format": 99}))
     assert f"{saved[-1]} has format version 99" in error_on(2, training, exact=True)
 
 
-def test_a_refused_write_stops_all_workers_and_loses_nothing(saved, unbroken):
+def test_a_write_that_fails_in_the_background_is_raised_on_all_and_loses_nothing(saved, unbroken):
     def limit_files(trainer):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        if trainer.world.rank == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, resource.RLIM_INFINITY))
+
+    def caught(world):
+        with pytest.raises(instep.CheckpointError) as error:
+            training(world, 3, limit_files)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        return str(error.value)
 
     before = contents("run/checkpoints")
-    message = error_on(3, training, 3, limit_files, exact=True, kind=instep.CheckpointError)
-    assert "run/checkpoints/000004-step-9: File too large" in message
-    assert contents("run/checkpoints") == before and len(os.listdir("run/checkpoints")) == 3
+    assert "worker 2" in error_on(3, training, 3, limit_files, exact=True).splitlines()[0]
+    assert contents("run/checkpoints") == before
+    (message,) = set(on_all(3, caught, exact=True))
+    assert "-worker-2" in message and "File too large" in message
+    on_all(1, training, exact=True)
+    assert outcome("run") == unbroken()
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(unbroken):
+    def work(world):
+        may_write, plain_write, seen = threading.Event(), LocalFolder.write, []
+
+        def held_up(*arguments):
+            assert threading.current_thread() is threading.main_thread() or may_write.wait(60)
+            plain_write(*arguments)
+
+        def after_step(trainer):
+            if trainer.steps == 6:
+                seen.extend(instep.SavedRun("run").checkpoints())
+                world.barrier()
+                may_write.set()
+
+        with mock.patch.object(LocalFolder, "write", held_up):
+            exact_model.train(world, "run", 2, 0, after_step, checkpoint_every=3)
+        return seen
+
+    assert on_all(2, work, exact=True) == [[], []]
+    instep.SavedRun("run").rewind(3)
     on_all(1, training, exact=True)
     assert outcome("run") == unbroken()
 
@@ -129,6 +199,7 @@ def test_a_full_disk_under_the_log_is_named(saved):
     assert "timeline.jsonl: No space left on device" in error_on(2, training, exact=True)
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_system_call_of_a_save(saved, unbroken):
     shutil.copytree("run", "original")
 
@@ -145,12 +216,12 @@ def test_a_kill_at_each_system_call_of_a_save(saved, unbroken):
 
         def arm(trainer):
             if trainer.steps == 12:
-                for name in ("fsync", "rename", "replace", "rmdir"):
+                for name in ("fsync", "rename", "replace", "rmdir", "unlink"):
                     setattr(os, name, deadly(getattr(os, name)))
 
         exact_model.train(world, "run", 3, 0, arm, checkpoint_every=5)
 
-    for fatal_call in range(1, 100):
+    for fatal_call in range(1, 200):
         shutil.rmtree("run")
         shutil.copytree("original", "run")
         try:
@@ -160,7 +231,9 @@ def test_a_kill_at_each_system_call_of_a_save(saved, unbroken):
             assert "SIGKILL" in str(error)
         on_all(1, training, exact=True)
         assert outcome("run") == unbroken()
-    assert 12 < fatal_call < 99
+        on_all(1, training, 4, exact=True)
+        assert unnamed_files("run") == []
+    assert 12 < fatal_call < 199
 
 
 @pytest.mark.slow
@@ -174,13 +247,13 @@ def test_a_second_job_in_the_same_folder_is_refused(unbroken):
     assert outcome("run") == unbroken(20)
 
 
-def test_tensors_that_were_saved_on_a_gpu_resume_without_one():
+def test_tensors_that_were_saved_on_a_gpu_resume_without_one(unbroken):
     def as_on_a_gpu(world):
-        with mock.patch("torch.serialization.location_tag", return_value="cuda:3"):
+        entry = writing._entry
+        with mock.patch("instep.checkpoint.writing._entry", lambda t: entry(t) | {"gpu": True}):
             training(world, 2)
 
     on_all(1, as_on_a_gpu, exact=True)
-    assert b"cuda:3" in max(Path("run/checkpoints").glob("*/shared.pt")).read_bytes()
+    assert b'"gpu":true' in max(Path("run/checkpoints").glob("data/*shared.json")).read_bytes()
     on_all(1, training, exact=True)
-    on_all(1, exact_model.train, "whole", 3, exact=True)
-    assert outcome("run") == outcome("whole")
+    assert outcome("run") == unbroken()

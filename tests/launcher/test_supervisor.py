@@ -9,7 +9,17 @@ import psutil
 import pytest
 import torch
 
-from tests.processes import INSTEP, Running, free_port, outcome, run, slow, under, worker_pids
+from tests.processes import (
+    INSTEP,
+    Running,
+    free_port,
+    outcome,
+    run,
+    saved_steps,
+    slow,
+    under,
+    worker_pids,
+)
 from tests.reference import assert_close
 
 SLOW = ["-m", "tests.exact_model", "run", "--epochs", 20, "--pause", 0.3, "--hurry", "go"]
@@ -45,7 +55,7 @@ def test_a_signal_to_the_launcher_saves_and_exits(number, status):
     output = job.finish(status)
     last = output.count(" on 2 workers")
     assert f"stopped by a signal at step {last}." in output and "Traceback" not in output
-    assert os.listdir("run/checkpoints") == [f"000001-step-{last}"]
+    assert saved_steps("run") == [last]
 
 
 @pytest.mark.slow

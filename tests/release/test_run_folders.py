@@ -55,6 +55,7 @@ def assert_has(today, released, path=()):
 
 def structure_of(folder):
     files = {str(path.relative_to(folder)): path for path in Path(folder).rglob("[!.]*.*")}
+    files = {name: path for name, path in files.items() if not name.startswith("checkpoints/")}
     readers = {".pt": torch.load, ".json": lambda path: json.loads(path.read_text())}
     return {
         name: structure(readers[path.suffix](path)) if path.suffix in readers else None
@@ -70,4 +71,18 @@ def test_todays_run_folder_has_the_releases_files_and_keys(mode):
 
 def test_a_released_run_has_a_report():
     shutil.copytree(FIXTURES / "diloco" / "stopped", "run")
-    assert summary("run")["fingerprint"][:16] in page.write([Path("run")]).read_text()
+    assert summary("run")["fingerprint"][:16] in Path(page.write(["run"])).read_text()
+
+
+def test_a_released_checkpoint_can_be_listed_exported_forked_and_gone_back_to():
+    shutil.copytree(FIXTURES / "exact" / "stopped", "run")
+    run, unbroken = instep.SavedRun("run"), torch.load(FIXTURES / "exact/unbroken/model.pt")
+    assert [(each.steps, each.workers) for each in run.checkpoints()] == [(4, 2)]
+    run.export("exported.pt")
+    assert_close([torch.load("exported.pt")], torch.load("run/model.pt"), tolerance=0)
+    run.fork("forked")
+    instep.launch(program.train, "exact", "run", 6)
+    run.rewind(4)
+    for folder in ("run", "forked"):
+        instep.launch(program.train, "exact", folder, 11)
+        assert_close([torch.load(f"{folder}/model.pt")], unbroken)

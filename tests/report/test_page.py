@@ -83,7 +83,7 @@ def test_an_ended_and_an_unfinished_run_share_the_rows_of_their_results():
     metrics = job("toy", 1, steps=2)["metrics"]
     Path("going").mkdir()
     Path("going/metrics.jsonl").write_text('{"step": 1, "loss": 7.5, "eval/loss": 6.5}\n')
-    shown = page.write([Path("run"), Path("going")]).read_text()
+    shown = Path(page.write(["run", "going"])).read_text()
     text = " ".join(re.sub("<.*?>", " ", shown).split())
     assert f"last training loss {rows('run')[-1]['loss']:.4g} 7.5" in text
     assert f"loss {metrics['loss']:.4g} 6.5" in text

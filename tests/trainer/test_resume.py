@@ -14,7 +14,17 @@ from torch.utils.data import IterableDataset, RandomSampler, TensorDataset
 
 import instep
 from tests import exact_model
-from tests.processes import contents, error_on, on_all, outcome, rows, summary, wait_until
+from tests.processes import (
+    contents,
+    error_on,
+    on_all,
+    outcome,
+    rows,
+    saved_steps,
+    summary,
+    unnamed_files,
+    wait_until,
+)
 from tests.reference import OneByOne, adamw, assert_close, cross_entropy, mlp, points, train
 
 
@@ -233,11 +243,7 @@ def checkpoints(folder="run"):
 def test_checkpoints_by_steps_and_only_the_last_few_are_kept():
     on_all(2, lambda world: simple(world, checkpoint_every=3))
     assert checkpoints() == [3, 6, 9, 10]
-    assert sorted(os.listdir("run/checkpoints")) == [
-        "000002-step-6",
-        "000003-step-9",
-        "000004-step-10",
-    ]
+    assert saved_steps("run") == [6, 9, 10] and unnamed_files("run") == []
 
 
 def test_checkpoints_by_time_follow_worker_0s_clock():
@@ -332,7 +338,7 @@ def test_no_checkpoint_holds_a_nan_weight():
         exact_model.train(world, "run", 1, 0, spoil, checkpoint_every=1)
 
     assert "weights of 0.bias" in error_on(2, work, kind=instep.NonFiniteError)
-    assert os.listdir("run/checkpoints") == ["000001-step-1"]
+    assert saved_steps("run") == [1]
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """The parts that belong to no other object: the run's settings, RNG state and the user's state."""
 
 import json
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import instep
-from instep import checksums, rng
-from instep.checkpoint import format1
+from instep import checksums, rng, shards
+from instep.checkpoint import encoding
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.comm.group import first_difference
 from instep.errors import CheckpointError, UsageError, name_some
@@ -24,7 +25,7 @@ OnChange = Callable[[str, Any, Any], None]
 
 
 class Settings:
-    """What a resume must match. It loads first, so another run's checkpoint changes nothing."""
+    """What a resume must match. It selects first, so another run's tensors are not read."""
 
     def __init__(
         self, world: World, facts: Mapping[str, Any], config_may_change: bool, on_change: OnChange
@@ -34,9 +35,14 @@ class Settings:
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.manifest |= {"instep": instep.__version__, "workers": self._world.size}
+        snapshot.manifest["time"] = time.time()
         snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
 
-    def load(self, restored: Restored) -> None:
+    def select(self, restored: Restored) -> None:
+        self._changes(restored)
+
+    def _changes(self, restored: Restored) -> list[tuple[str, Any, Any]]:
+        """Those of `config` that are allowed. Any other is an error."""
         facts, changes = dict(restored.manifest["facts"]), []
         for name in {**facts, **self._facts} if self._config_may_change else ():
             if name.startswith(CONFIG) and facts.get(name) != self._facts.get(name):
@@ -44,11 +50,14 @@ class Settings:
                 facts |= {name: self._facts[name]} if name in self._facts else {}
         if found := first_difference(facts, self._facts):
             raise CheckpointError(
-                f"{restored.path.parents[1]} holds another run: {found[0]} was {found[1]} and is "
+                f"{restored.run} holds another run: {found[0]} was {found[1]} and is "
                 f"now {found[2]}. Change that back, or give this run a folder of its own."
             )
+        return changes
+
+    def load(self, restored: Restored) -> None:
         self._world.note(f"resuming at step {restored.manifest['steps']} from {restored.path}")
-        for change in changes:
+        for change in self._changes(restored):
             self._on_change(*change)
         before, now = restored.manifest["arithmetic"], self._world.arithmetic()
         if self._world.exact and before != now:
@@ -86,7 +95,7 @@ class UserState:
                     f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in "
                     "place. Give it state_dict() and load_state_dict(), or keep it in a dict."
                 )
-            format1.serialize(state_of(value), f"state[{name!r}]")
+            encoding.Encoder(f"state[{name!r}]").encode({"state": state_of(value)})
 
     def save(self, snapshot: Snapshot) -> None:
         states = {name: state_of(value) for name, value in self._objects.items()}
@@ -97,18 +106,36 @@ class UserState:
             names = [k for k in states if any(theirs[k] != mine[k] for theirs in by_worker)]
             if names:
                 snapshot.own["state"] = {name: states[name] for name in names}
+            else:
+                snapshot.alike.add("state")
+
+    def select(self, restored: Restored) -> None:
+        shared, own = restored.shared["state"], restored.own.pop("state", {})
+        restored.shared["differing"] = list(own)
+        # Worker 0's own is the shared one, whose tensors are where they were saved.
+        if not restored.resized and not self._world.is_main:
+            shared |= own
+        like = next(filter(shards.is_shard, self._model.parameters()), None)
+        for name, value in self._objects.items():
+            if isinstance(value, Optimizer):
+                held = [p for group in value.param_groups for p in group["params"]]
+                cut_optimizer_state(shared[name], held)
+            shared[name] = encoding.cut_like(shared[name], state_of(value))
+            # A copy of the model's shards that a dict held, such as the best weights so far.
+            is_plain = isinstance(value, dict) and like is not None
+            for stored in encoding.stored_in(shared[name]) if is_plain else ():
+                if stored.entry.get("sharded") and stored.like is None:
+                    stored.like = like
 
     def load(self, restored: Restored) -> None:
-        own = restored.own.get("state", {})
+        own = restored.shared["differing"]
         modules = [self._model, *(v for v in self._objects.values() if isinstance(v, nn.Module))]
         tensors = (t for each in modules for t in (*each.parameters(), *each.buffers()))
         refill = partial(_refill, set(map(_address, tensors)))
         # Dicts are last, since one may refer to a module's tensors.
         for name, value in sorted(self._objects.items(), key=lambda e: isinstance(e[1], dict)):
             load = load_state_dict if hasattr(value, "load_state_dict") else refill
-            # Worker 0's own is the shared one, whose tensors are where they were saved.
-            is_own = name in own and not restored.resized and not self._world.is_main
-            load(value, own[name] if is_own else restored.shared["state"][name])
+            load(value, restored.shared["state"][name])
         if own and restored.resized and restored.manifest["replicas"] == 1:
             self._world.warn(
                 "own state",
@@ -122,6 +149,14 @@ def state_of(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
 
 
+def cut_optimizer_state(saved: dict[str, Any], parameters: Sequence[torch.Tensor]) -> None:
+    """State with a sharded parameter's shape is to load as shards."""
+    states = saved.get("state", {})
+    for index, parameter in enumerate(parameters):
+        if shards.is_shard(parameter) and index in states:
+            encoding.cut_like(states[index], dict.fromkeys(states[index], parameter))
+
+
 def load_state_dict(live: Any, saved: Any) -> None:
     live.load_state_dict(saved)
     if not isinstance(live, Optimizer):
@@ -129,14 +164,18 @@ def load_state_dict(live: Any, saved: Any) -> None:
     # torch keeps the saved strides, and a fused optimizer reads its state in the parameter's.
     for parameter, state in live.state.items():
         for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if alike and value.stride() != parameter.stride():
+            if not isinstance(value, torch.Tensor) or shards.is_distributed(value):
+                continue
+            if shards.is_shard(parameter):
+                # Such as Adafactor's statistics of rows and columns.
+                state[name] = shards.replicated(value, parameter) if value.ndim else value
+            elif value.shape == parameter.shape and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _address(tensor: torch.Tensor) -> int:
     is_dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
-    return tensor.data_ptr() if is_dense else id(tensor)
+    return shards.local(tensor).data_ptr() if is_dense else id(tensor)
 
 
 def _refill(restored: set[int], live: Any, saved: Any) -> Any:
@@ -156,7 +195,8 @@ def _refill(restored: set[int], live: Any, saved: Any) -> Any:
         if (live.shape, live.dtype) != (saved.shape, saved.dtype):
             return saved.to(live.device)
         if _address(live) in restored:
-            return live if torch.equal(live, saved := saved.to(live.device)) else saved
+            saved = saved.to(live.device)
+            return live if torch.equal(shards.local(live), shards.local(saved)) else saved
         live.detach().copy_(saved)
         restored.add(_address(live))
     else:

@@ -1,99 +1,121 @@
 """The checkpoint stores: one for a run's folder, and one for a run that has none."""
 
+import secrets
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
-from instep.checkpoint import format1
-from instep.checkpoint.parts import CheckpointStore, Part, Restored, Snapshot
-from instep.errors import CheckpointError, InstepError, MismatchError
+from instep.checkpoint import background
+from instep.checkpoint.catalog import Catalog, name_of
+from instep.checkpoint.keep import Keep
+from instep.checkpoint.parts import CheckpointStore, Part, Selector, Snapshot
+from instep.checkpoint.resuming import Resume
+from instep.checkpoint.writing import Draft, Writer, new_stem
+from instep.comm import failures
+from instep.errors import InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
 from instep.world import World
 
 
-def make_store(world: World, folder: RunFolder) -> CheckpointStore:
-    return DiskStore(world, folder) if folder.is_given else NoStore()
+def make_store(world: World, folder: RunFolder, keep: Keep) -> CheckpointStore:
+    return FolderStore(world, folder, keep) if folder.is_given else NoStore()
 
 
 class NoStore:
-    def save(self, parts: Sequence[Part]) -> None:
+    is_writing = has_failed = False
+    seconds_writing = 0.0
+
+    def save(self, parts: Sequence[Part], wait: bool) -> None:
         pass
 
-    def load(self, parts: Sequence[Part]) -> bool:
+    def wait(self) -> None:
+        pass
+
+    def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
         return False
 
     def lock_if_unchanged(self) -> bool:
         return False
 
 
-class DiskStore:
-    """The writer of each disk gathers all workers' state, and writes a whole checkpoint."""
+class FolderStore:
+    """Each worker writes its own part, and the writer of each disk then commits the checkpoint."""
 
-    def __init__(self, world: World, folder: RunFolder) -> None:
-        self._world, self._folder = world, folder
-        self._directory = format1.Directory(folder.path / "checkpoints")
-        self._serial = 0
+    def __init__(self, world: World, folder: RunFolder, keep: Keep) -> None:
+        self._world, self._folder, self._keep = world, folder, keep
+        self._catalog = Catalog(folder.files)
+        self._writer = Writer(world.group.for_background(), folder, self._catalog, keep)
+        self._job: background.BackgroundJob | None = None
+        self._serial, self.seconds_writing = 0, 0.0
 
-    def save(self, parts: Sequence[Part]) -> None:
-        snapshot = Snapshot(keeps_shared=self._folder.is_writer)
-        own: dict[str, Any] | InstepError = snapshot.own
+    @property
+    def is_writing(self) -> bool:
+        return self._job is not None and self._job.thread.is_alive()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._job is not None and self._job.error is not None
+
+    def save(self, parts: Sequence[Part], wait: bool) -> None:
+        self.wait()
+        world, error = self._world, None
+        snapshot = Snapshot(keeps_shared=world.is_main)
         for part in parts:  # All of them even after an error, since a part may be a collective.
             try:
                 part.save(snapshot)
             except MismatchError:  # Every worker has it already, and some are in another call.
                 raise
-            except InstepError as error:
-                own = own if isinstance(own, InstepError) else error
-        workers = self._world.group.gather_or_raise("checkpoint", own)
-        self._serial += 1
-        add = self._directory.add
-        self._folder.on_writers("checkpoint", lambda: add(self._serial, snapshot, workers))
+            except InstepError as raised:
+                error = error or raised
+        try:
+            draft = None if error else Draft(snapshot)
+        except InstepError as raised:
+            draft, error = None, raised
+        mine = draft and (draft.outline, secrets.token_hex(4))
+        outlines, tokens = zip(
+            *failures.gather_or_raise(world.group, "checkpoint", mine, error), strict=True
+        )
+        assert draft is not None
+        steps, self._serial = snapshot.shared["steps"], self._serial + 1
+        described = {"steps": steps, "epoch": snapshot.shared["epoch"]}
+        snapshot.manifest = described | {"pinned": self._keep.pins(steps)} | snapshot.manifest
+        draft.take(world.rank, self._folder.disk, len(set(outlines)) == 1, copies=not wait)
+        names = name_of(self._serial, steps), new_stem(self._serial, tokens[0])
+        write = partial(self._writer.write, draft, *names)
+        if not wait:
+            self._job = background.BackgroundJob(write)
+            return
+        with world.group.calls("checkpoint", unlimited=True):
+            write()
 
-    def load(self, parts: Sequence[Part]) -> bool:
-        checkpoint, world = self._newest(), self._world
-        if checkpoint is None:
+    def wait(self) -> None:
+        with self._world.group.calls("writing a checkpoint", unlimited=True, shared=False):
+            background.wait_for_all()
+        job, self._job = self._job, None
+        if job is not None:
+            self.seconds_writing = job.seconds
+            if job.error is not None:
+                raise job.error
+
+    def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
+        self.wait()  # An earlier trainer of this process may still be writing here.
+        resume = Resume(self._world, self._folder, self._catalog)
+        self._serial, restored = resume.last_serial, resume.newest_whole(selectors)
+        self._rewinds = len(resume.rewinds)
+        self._folder.on_writers("resuming", self._folder.logs.download)
+        if restored is None:
             return False
-        shared, workers = checkpoint.decode(world.device)
-        resized = len(workers) != world.size
-        own = workers[0 if resized else world.rank]
-        restored = Restored(checkpoint.path, checkpoint.manifest, shared, own, resized, workers)
+        self._writer.remember(
+            resume.table, restored.manifest.get("files", {}), resume.on_this_disk()
+        )
         for part in parts:
             part.load(restored)
         return True
 
     def lock_if_unchanged(self) -> bool:
         def is_ours() -> bool:
-            exists = (self._folder.path / "run.json").exists()
-            return (
-                exists and self._folder.try_lock() and self._directory.last_serial() <= self._serial
-            )
+            if self._folder.files.size("run.json") is None or not self._folder.try_lock():
+                return False
+            listing = self._catalog.list()
+            return listing.last_serial <= self._serial and len(listing.rewinds) <= self._rewinds
 
         return False not in self._folder.on_writers("the end of the script", is_ours)
-
-    def _newest(self) -> format1.Checkpoint | None:
-        """The newest whole checkpoint on any disk, or None for a new run. It writes nothing."""
-        folder = self._folder
-        mine: format1.Checkpoint | None = None
-
-        def look() -> tuple[int, int, bool]:
-            nonlocal mine
-            mine = self._directory.newest_whole()
-            finished = any((folder.path / name).exists() for name in ("model.pt", "summary.json"))
-            return mine.manifest["steps"] if mine else -1, self._directory.last_serial(), finished
-
-        by_rank = folder.on_writers("resuming", look)
-        disks = {rank: seen for rank, seen in enumerate(by_rank) if seen}
-        self._serial = max(serial for _, serial, _ in disks.values())
-        newest = folder.choose_newest({rank: seen[:2] for rank, seen in disks.items()})
-        if disks[newest][0] >= 0:
-            return self._world.group.broadcast("resuming", mine, newest)
-        if self._serial:
-            raise CheckpointError(
-                f"No checkpoint in {folder.path / 'checkpoints'} is whole. Restore one from a "
-                "backup, or give another folder to start afresh."
-            )
-        if any(finished for _, _, finished in disks.values()):
-            raise CheckpointError(
-                f"{folder.path} holds a run's results but no checkpoint to go on from. Give "
-                "another folder, so that they are not overwritten."
-            )
-        return None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from instep.cli import checkpoints
 from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
 from instep.comm import watchdog
@@ -77,14 +78,11 @@ def _examine(device: str | None, timeout: int) -> None:
     import_module("instep.doctor").examine(device, timeout)
 
 
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-
-
 @instep.command()
-@click.argument("run_dir", type=_FOLDER)
+@click.argument("run_dir")
 @click.argument("images", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV in place of a table.")
-def predict(run_dir: Path, images: tuple[Path, ...], as_csv: bool) -> None:
+def predict(run_dir: str, images: tuple[Path, ...], as_csv: bool) -> None:
     """Classify IMAGES, which are files or folders, with the model of an image job's run."""
     table, done, failed = csv.writer(sys.stdout, lineterminator="\n"), 0, 0
     for found in import_module("instep.jobs.images.predict").predict(run_dir, images):
@@ -107,13 +105,20 @@ def predict(run_dir: Path, images: tuple[Path, ...], as_csv: bool) -> None:
 
 
 @instep.command()
-@click.argument("run_dirs", nargs=-1, required=True, type=_FOLDER, metavar="RUN_DIR...")
-def report(run_dirs: tuple[Path, ...]) -> None:
+@click.argument("run_dirs", nargs=-1, required=True, metavar="RUN_DIR...")
+def report(run_dirs: tuple[str, ...]) -> None:
     """Write report.html into the first RUN_DIR. Several runs are compared in one page."""
     print(import_module("instep.report.page").write(run_dirs))
 
 
-instep.add_command(train)
+for command in (
+    train,
+    checkpoints.checkpoints,
+    checkpoints.rewind,
+    checkpoints.fork,
+    checkpoints.export,
+):
+    instep.add_command(command)
 
 
 def main() -> None:

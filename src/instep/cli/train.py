@@ -32,12 +32,12 @@ def _sync_every(_: Any, __: Any, text: str | None) -> int | str | None:
     return int(text)
 
 
-_OUT = "The run's folder, resumed if it has a checkpoint.  [default: a new one in runs/]"
+_OUT = "The run's folder or URL, resumed if it has a checkpoint.  [default: a new one in runs/]"
 _CAPTURE = "Replay recorded passes; on a GPU as CUDA graphs.  [default: small jobs on the CPU]"
 _WORLD_SIZE = "The number of workers, checked against the launcher's."
 _training_options = with_options(
     option("--data", _PATH, "DIR", "Where the data is."),
-    option("--out", _PATH, "RUN_DIR", _OUT),
+    option("--out", str, "RUN_DIR", _OUT),
     option("--epochs --nepochs", POSITIVE, "E", "Epochs in all."),
     option("--steps", POSITIVE, "S", "Stop after this many steps in all."),
     option("--lr", _Finite(min=0, min_open=True), "RATE", "The learning rate."),
@@ -58,6 +58,10 @@ _training_options = with_options(
     option("--tensorboard", bool, None, "Also log for TensorBoard, in the run's folder."),
     option("--device", ["cpu", "cuda"], None, "[default: cuda where there is a GPU]"),
     option("--checkpoint-every", POSITIVE, "STEPS", "[default: about a minute]"),
+    option("--keep", POSITIVE, "N", "The newest checkpoints to keep.  [default: 3]", default=3),
+    option("--keep-every", POSITIVE, "STEPS", "Also keep a checkpoint every so many steps."),
+    option("--keep-best", ["loss", "accuracy"], None, "Also keep the best by this, on validation."),
+    option("--override-lr", bool, None, "Let a resume take --lr, and not the run's own rate."),
     option("--world_size --world-size", POSITIVE, "N", _WORLD_SIZE),
 )
 

@@ -9,12 +9,14 @@ from instep.errors import Origin, WorkerError
 from instep.tracebacks import describe
 
 
-def gather_or_raise(group: Group, call: str, value: Any, error: Exception | None) -> list[Any]:
+def gather_or_raise(
+    group: Group, call: str, value: Any, error: Exception | None, unlimited: bool = False
+) -> list[Any]:
     """Every member's value. If any has an error, all raise: their own, or a copy of the first."""
     if group.singleton and error is not None:
         raise error
     packed = None if error is None else (_packed(error), describe(error))
-    values, errors = zip(*group.gather(call, (value, packed)), strict=True)
+    values, errors = zip(*group.gather(call, (value, packed), unlimited), strict=True)
     for rank, theirs in zip(group.members, errors, strict=True):
         if theirs is None:
             continue

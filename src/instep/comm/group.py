@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial, reduce
 from io import BytesIO
@@ -18,7 +18,7 @@ from instep.comm.channel import Channel, LocalChannel, TorchChannel
 from instep.comm.diagnosis import different_calls
 from instep.comm.shared_memory import open_channel
 from instep.comm.watchdog import Calls
-from instep.errors import InstepError, MismatchError
+from instep.errors import MismatchError
 from instep.hardware import LINUX
 from instep.tracebacks import user_line
 
@@ -41,6 +41,8 @@ class Transport:
     polls: bool
     calls: Calls = field(default_factory=Calls)
     channels: dict[Hashable, Channel] = field(default_factory=dict)
+    #: Runs before an exchange of objects. A sharded model's passes end there, on every worker.
+    before_call: Callable[[], None] | None = None
 
     @property
     def bytes_sent(self) -> int:
@@ -83,6 +85,7 @@ class Group:
         self.singleton = all(len(part) == 1 for part in self._partition)
         self._control = None if self.singleton else self._process_group("gloo")
         self._subgroups: dict[tuple[int, ...], Group] = {}
+        self._background: Group | None = None
 
     def _process_group(self, backend: str) -> dist.ProcessGroup:
         with self.calls("connecting"):
@@ -100,6 +103,8 @@ class Group:
         if self.singleton:
             return [value]
         with self.calls(call, unlimited):
+            if self.transport.before_call:
+                self.transport.before_call()
             messages = self._gather_bytes(_pickled((call, value)))
             calls, values = zip(*map(pickle.loads, messages), strict=True)
             if len(set(calls)) > 1:
@@ -119,13 +124,13 @@ class Group:
             dist.broadcast(payload, self.members[source], group=self._control)
         return value if self.index == source else pickle.loads(payload.numpy().data)
 
-    def gather_or_raise(self, call: str, outcome: Any, unlimited: bool = False) -> list[Any]:
-        """Like `gather`, but if any member's outcome is an InstepError, all raise it."""
-        outcomes = self.gather(call, outcome, unlimited)
-        for each in outcomes:
-            if isinstance(each, InstepError):
-                raise each
-        return outcomes
+    def for_background(self) -> "Group":
+        """The same workers, for another thread. The watchdog does not see its calls."""
+        if self._background is None:
+            transport = replace(self.transport, calls=Calls(), channels={}, before_call=None)
+            with self.calls("connecting"):
+                self._background = Group(transport, self._partition)
+        return self._background
 
     def require_same(self, call: str, facts: Mapping[str, Any]) -> None:
         require_same(dict(zip(self.members, self.gather(call, dict(facts)), strict=True)))

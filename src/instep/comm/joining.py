@@ -34,6 +34,7 @@ class Job:
     group: Group
     watchdog: Watchdog | None
     idle: IdleWatch
+    timeout: float
 
 
 def join(device: torch.device | None, timeout: float) -> Job:
@@ -70,7 +71,7 @@ def join(device: torch.device | None, timeout: float) -> Job:
     idle = IdleWatch(
         timeout, watchdog.nobody_waits if watchdog else lambda: True, runs=topology.rank == 0
     )
-    return Job(launcher, resources, names, addresses, group, watchdog, idle)
+    return Job(launcher, resources, names, addresses, group, watchdog, idle, timeout)
 
 
 def _reporter(topology: Topology) -> Reporter:

@@ -39,7 +39,6 @@ def train(options: Options) -> None:
     model = run.place(make_model(), PLAIN_UP_TO)
     guesses = training.train_resident(run, model, CLASSIFIER, train, test)
     if run.world.is_main:
-        picture = run.folder / "predictions.png"
-        draw_predictions(picture, *test, guesses, CIFAR10_CLASSES)
-        print(f"sample predictions: {picture}")
+        run.files.write("predictions.png", draw_predictions(*test, guesses, CIFAR10_CLASSES))
+        print(f"sample predictions: {run.folder}/predictions.png")
     run.report()

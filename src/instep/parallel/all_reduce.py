@@ -29,6 +29,7 @@ class AllReduceStrategy:
         self._state.broadcast(self.replica)
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
+        self._state.note_trained(parameters)
         layout = Layout(parameters, *buffers, self._state.sparse_parameters())
         if self._exact:
             return TreeReducer(self.replica, layout)
@@ -67,5 +68,8 @@ class AllReduceStrategy:
         snapshot.shared["round"], snapshot.own["round"] = {}, {}
         self._state.save_shared(snapshot)
 
+    def select(self, restored: Restored) -> None:
+        self._state.select(restored)
+
     def load(self, restored: Restored) -> None:
-        self._state.load(restored, restored.shared)
+        self._state.load(restored)

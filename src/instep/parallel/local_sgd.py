@@ -68,6 +68,7 @@ class LocalSgdStrategy:
         self._begin_round()
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
+        self._state.note_trained(parameters)
         return BucketReducer(
             self.replica, Layout(parameters, *buffers, self._state.sparse_parameters())
         )
@@ -196,23 +197,31 @@ class LocalSgdStrategy:
             "buffers": self._buffer_starts,
             "ended_at": self._last_round_at,
         }
+        snapshot.alike.add("round")
         with self.averaged("checkpoint"):
             self._state.save_shared(snapshot, copy=self._has_peers)
         if self._has_peers and self.replica.index == 0:
             snapshot.own["replica"] = self._state.state_dict()
 
-    def load(self, restored: Restored) -> None:
+    def _drops_round(self, restored: Restored) -> bool:
         before, now = restored.manifest["replicas"], len(self._leaders)
-        self._dropped_round = before != now or (restored.resized and now > 1)
-        outer, replica = restored.shared["round"], restored.shared
+        return before != now or (restored.resized and now > 1)
+
+    def select(self, restored: Restored) -> None:
+        restored.own.pop("replica", None)
+        if self._drops_round(restored):
+            del restored.own["round"], restored.shared["round"]["start"]
+        elif self._has_peers:
+            restored.shared.update(restored.workers[self.replica.members[0]].get("replica", {}))
+
+    def load(self, restored: Restored) -> None:
+        self._dropped_round, outer = self._drops_round(restored), restored.shared["round"]
         if self._dropped_round:
             self._world.note(
-                f"the run had {before} replicas and now has {now}, so it starts a round from "
-                "their average."
+                f"the run had {restored.manifest['replicas']} replicas and now has "
+                f"{len(self._leaders)}, so it starts a round from their average."
             )
-        elif self._has_peers:
-            replica = restored.workers[self.replica.members[0]].get("replica", replica)
-        self._state.load(restored, replica)
+        self._state.load(restored)
         self._begin_round()
         self._velocity.copy_(outer["velocity"])
         if not self._dropped_round:

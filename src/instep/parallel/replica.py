@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, SparseAdam
 
-from instep import weights
+from instep import checksums, shards, weights
+from instep.checkpoint import encoding
 from instep.checkpoint.parts import Restored, Snapshot
-from instep.checkpoint.run_state import load_state_dict
+from instep.checkpoint.run_state import cut_optimizer_state, load_state_dict
 from instep.comm.group import Group
 from instep.errors import CheckpointError, NonFiniteError, UsageError
 from instep.parallel.buffers import Rules
@@ -19,8 +20,14 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def _is_finite(tensor: torch.Tensor) -> bool:
+    # A sum is many times faster, and only if it overflows does it not settle the question.
+    is_float = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_sparse
+    return bool((is_float and tensor.sum().isfinite()) or tensor.isfinite().all())
+
+
 class ReplicaState:
-    """Format 1 calls the extra parameters "loose", and the record of freezing "thawing"."""
+    """A checkpoint calls the extra parameters "loose", and the record of freezing "thawing"."""
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], precision: Any, rules: Rules
@@ -32,35 +39,79 @@ class ReplicaState:
         self._extra = [p for p in dict.fromkeys(parameters_of(optimizers)) if p not in own]
         self.parameters: list[torch.Tensor] = [*own, *self._extra]
         self._trained_at_first = [parameter.requires_grad for parameter in self.parameters]
+        self._names = {
+            weights.plain_name(k): p for k, p in model.named_parameters(remove_duplicate=False)
+        }
+        self._first_buffers = self._buffer_checksums()
+        self._trained: set[str] = set()
+
+    def note_trained(self, parameters: Sequence[torch.Tensor]) -> None:
+        updated = set(parameters) & set(parameters_of(self._optimizers))
+        self._trained |= {name for name, each in self._names.items() if each in updated}
+
+    def trained(self) -> list[str]:
+        """The keys of the state dict that the run may have changed: also buffers that did."""
+        self.note_trained([each for each in self.parameters if each.requires_grad])
+        now = self._buffer_checksums()
+        self._trained |= {name for name in now if now[name] != self._first_buffers.get(name)}
+        return sorted(self._trained)
+
+    def _buffer_checksums(self) -> dict[str, int]:
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        sums = checksums.of_tensors(buffers.values())
+        return dict(zip(map(weights.plain_name, buffers), sums, strict=True))
 
     def sparse_parameters(self) -> set[torch.Tensor]:
         """Those whose optimizer needs a sparse gradient."""
         return set(parameters_of([o for o in self._optimizers if isinstance(o, SparseAdam)]))
 
     def broadcast(self, group: Group) -> None:
-        """Give every worker the weights of worker 0."""
+        """Give every worker the weights of worker 0. `shard` has done so for the shards."""
         if not group.singleton:
-            mine = weights.fingerprint(self.model), [p.tolist() for p in self._extra]
+            state = weights.plain_state_dict(self.model)
+            others = {k: repr(v) for k, v in state.items() if not isinstance(v, torch.Tensor)}
+            mine = checksums.of_model(self.model), others, checksums.of_tensors(self._extra)
             if any(theirs != mine for theirs in group.gather("starting", mine)):
-                self._load_weights(group.broadcast("starting", self._weights()))
+                self._load_weights(group.broadcast("starting", self._weights(state)))
 
     def state_dict(self, copy: bool = False) -> dict[str, Any]:
+        model = (
+            weights.plain_state_dict(self.model, copy)
+            if copy
+            else weights.live_state_dict(self.model)
+        )
         states = [optimizer.state_dict() for optimizer in self._optimizers]
         precision = self._precision.state_dict()
-        return self._weights(copy) | {"optimizers": states, "precision": precision}
+        return self._weights(model) | {"optimizers": states, "precision": precision}
 
     def save_shared(self, snapshot: Snapshot, copy: bool = False) -> None:
-        if not snapshot.keeps_shared:
+        """With `copy`, the model is about to change, and only worker 0's copy is saved."""
+        if copy and not snapshot.keeps_shared:
             return
-        snapshot.shared |= self.state_dict(copy) | {"thawing": self._freezing()}
+        snapshot.shared |= self.state_dict(copy)
+        snapshot.shared |= {"thawing": self._freezing(), "trained": self.trained()}
+        if not copy:
+            snapshot.alike |= {"model", "optimizers"}
         for name, parameter in self.model.named_parameters():
-            if not parameter.isfinite().all():
+            is_mine = snapshot.keeps_shared or shards.is_shard(parameter)
+            if is_mine and not _is_finite(shards.local(parameter).detach()):
                 raise NonFiniteError(
                     f"The weights of {name} are NaN or infinite, so no checkpoint was written; "
                     "the earlier ones stand. Lower the learning rate."
                 )
 
-    def load(self, restored: Restored, state: dict[str, Any]) -> None:
+    def select(self, restored: Restored) -> None:
+        """Of a sharded parameter and its optimizer's state, only this worker's rows are read."""
+        shared = restored.shared
+        encoding.cut_like(shared["model"], weights.live_state_dict(self.model))
+        for saved, groups in zip(shared["optimizers"], shared["thawing"]["groups"], strict=True):
+            numbers = [number for group in groups for number in group]
+            if max(numbers, default=0) < len(self.parameters):  # If not, `load` says so.
+                cut_optimizer_state(saved, [self.parameters[number] for number in numbers])
+
+    def load(self, restored: Restored) -> None:
+        state = restored.shared
+        self._trained = set(state.get("trained", ()))
         try:
             self._load_weights(state)
             self._load_freezing(restored.shared["thawing"])
@@ -72,9 +123,8 @@ class ReplicaState:
             ) from None
         self._precision.load_state_dict(state["precision"])
 
-    def _weights(self, copy: bool = False) -> dict[str, Any]:
-        extra = [parameter.detach().clone() for parameter in self._extra]
-        return {"model": weights.plain_state_dict(self.model, copy), "loose": extra}
+    def _weights(self, model: dict[str, Any]) -> dict[str, Any]:
+        return {"model": model, "loose": [parameter.detach().clone() for parameter in self._extra]}
 
     def _load_weights(self, saved: dict[str, Any]) -> None:
         weights.load_plain_state_dict(self.model, saved["model"])

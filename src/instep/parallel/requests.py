@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import reduce
 from operator import or_
 
+from instep.checkpoint.parts import CheckpointStore
 from instep.errors import UsageError, whole_number
 from instep.parallel.strategy import Strategy
 from instep.world import World
@@ -19,31 +20,39 @@ SAVE, INTERRUPT, TERMINATE = 1, 2, 4
 _DEFAULT_SECONDS = 60
 # The default interval is this many times as long as a save took, which keeps saving under 2%.
 _INTERVAL_PER_SAVE = 60
+# The share of the time in the background that counts: it takes a core, the disk and the link.
+_BACKGROUND_COST = 0.1
 
 
 class SaveSchedule:
+    """`also_every` is a number of steps at which it saves whatever `every` is."""
+
     def __init__(
-        self, every: int | timedelta | None, clock: Callable[[], float] = time.monotonic
+        self,
+        every: int | timedelta | None,
+        clock: Callable[[], float] = time.monotonic,
+        also_every: int | None = None,
     ) -> None:
-        self._steps, self._seconds, self._adapts = None, float(_DEFAULT_SECONDS), every is None
+        self._steps, self._seconds, self.adapts = None, float(_DEFAULT_SECONDS), every is None
         if isinstance(every, timedelta):
             self._seconds = every.total_seconds()
             if self._seconds <= 0:
                 raise UsageError(f"checkpoint_every must be a positive time, not {every}.")
         elif every is not None:
             self._steps = whole_number("checkpoint_every (unless it is a timedelta)", every)
-        self._clock = clock
+        self._clock, self._periods = clock, [each for each in (self._steps, also_every) if each]
         self.saved(0, 0)
 
     def is_due_by_time(self) -> bool:
         return self._steps is None and self._clock() - self._saved_at >= self._seconds
 
     def is_due_at(self, steps: int) -> bool:
-        return self._steps is not None and steps % self._steps == 0 and steps != self._saved_steps
+        is_new = self._periods and steps != self._saved_steps
+        return bool(is_new and any(steps % period == 0 for period in self._periods))
 
     def saved(self, steps: int, seconds_taken: float) -> None:
         self._saved_at, self._saved_steps = self._clock(), steps
-        if self._adapts:
+        if self.adapts:
             self._seconds = max(_DEFAULT_SECONDS, _INTERVAL_PER_SAVE * seconds_taken)
 
 
@@ -52,8 +61,10 @@ def exit_status(requests: int) -> int | None:
 
 
 class Requests:
-    def __init__(self, world: World, strategy: Strategy, schedule: SaveSchedule) -> None:
-        self._world, self._strategy, self.schedule = world, strategy, schedule
+    def __init__(
+        self, world: World, strategy: Strategy, schedule: SaveSchedule, store: CheckpointStore
+    ) -> None:
+        self._world, self._strategy, self.schedule, self._store = world, strategy, schedule, store
         #: This worker's signals, what came with the gradient, and what all workers have agreed on.
         self._signals = self._received = self._agreed = 0
         self._user_asked = False
@@ -80,9 +91,14 @@ class Requests:
         self._signals |= INTERRUPT if number == signal.SIGINT else TERMINATE
 
     def mine(self) -> int:
-        """This worker's requests. Only worker 0's clock asks for a timed save."""
+        """This worker's requests. Only worker 0's clock asks for a timed save.
+
+        After a write has failed, the save that it asks for raises that on all workers at one step.
+        """
         timed = self._world.is_main and self.schedule.is_due_by_time()
-        return self._signals | (SAVE if timed else 0)
+        # By default a slow store makes checkpoints rarer, and does not hold up the training.
+        timed = timed and not (self.schedule.adapts and self._store.is_writing)
+        return self._signals | (SAVE if timed or self._store.has_failed else 0)
 
     def receive(self, requests: int) -> None:
         self._received |= requests
@@ -126,4 +142,5 @@ class Requests:
         self._agreed &= ~SAVE
         self._user_asked = False  # A save that fails is not tried again on the way out.
         yield
-        self.schedule.saved(steps, time.monotonic() - began)
+        seconds = time.monotonic() - began + self._store.seconds_writing * _BACKGROUND_COST
+        self.schedule.saved(steps, seconds)

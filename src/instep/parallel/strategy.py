@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from instep.checkpoint.parts import Part
+from instep.checkpoint.parts import Part, Selector
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch
 from instep.means import Sums
@@ -16,7 +16,7 @@ from instep.parallel.reducer import BufferSizes, Reducer
 OnSums = Callable[[Sums], None]
 
 
-class Strategy(Part, Protocol):
+class Strategy(Part, Selector, Protocol):
     """Every worker must make the same calls. As a part, it saves the model and the optimizers."""
 
     #: The workers whose gradients are added at each step.

@@ -5,40 +5,49 @@ import time
 from collections.abc import Sequence
 from importlib.resources import files
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from instep.errors import CheckpointError
 from instep.report import charts
 from instep.report.reading import Record, read
+from instep.storage.locations import Location, open_folder
 
 ACTIVITIES = ("computing", "loading", "waiting", "evaluating", "saving")
 # With more classes than this a matrix cannot be read, and the commonest confusions are listed.
 _LARGEST_MATRIX = 30
+# A chart takes a tenth of a second and 30 kB. Further names get a small line, and then only a row.
+_MOST_CHARTS, _MOST_SMALL_LINES = 24, 1000
 
 
-def write(folders: Sequence[Path]) -> Path:
-    whole = [folder.resolve() for folder in folders]
-    above = Path(os.path.commonpath([folder.parent for folder in whole]))
-    runs = [read(f, str(w.relative_to(above))) for f, w in zip(folders, whole, strict=True)]
-    path = folders[0] / "report.html"
-    try:
-        path.write_text(render(runs), "utf-8", errors="replace")
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+def write(locations: Sequence[Location]) -> str:
+    folders = [open_folder(each) for each in locations]
+    whole = [os.path.realpath(f.location) if f.is_local else f"/{f.location}" for f in folders]
+    above = os.path.commonpath([os.path.dirname(each) for each in whole])
+    runs = [read(f, os.path.relpath(w, above)) for f, w in zip(folders, whole, strict=True)]
+    folders[0].write("report.html", render(runs).encode(errors="replace"))
+    return f"{os.fspath(locations[0]).rstrip('/')}/report.html"
 
 
 def render(runs: Sequence[Record]) -> str:
     coloured = list(zip(runs, cycle(charts.COLOURS), strict=False))
     names = {name for run in runs for name in run.series}
     order = sorted(names, key=lambda name: (name != "loss", not name.startswith("eval"), name))
-    drawn = {}
-    for name in order:
+    drawn, listed = {}, {}
+    for index, name in enumerate(order):
         lines = [(c, run.series[name], _restarts(run)) for run, c in coloured if name in run.series]
-        drawn[name] = charts.curves(lines)
+        if index < _MOST_CHARTS:
+            given_up = [
+                (c, old[name]) for run, c in coloured for old in run.abandoned if name in old
+            ]
+            drawn[name] = charts.curves(lines, given_up)
+        else:
+            small = (
+                charts.small_lines([line[:2] for line in lines])
+                if index < _MOST_SMALL_LINES
+                else ""
+            )
+            listed[name] = small, [values[-1] for _, (_, values), _ in lines]
     speeds = [(colour, run.speed, _restarts(run)) for run, colour in coloured if run.speed[0]]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"shown": _shown, "clock": _clock}
@@ -49,6 +58,7 @@ def render(runs: Sequence[Record]) -> str:
         results=_side_by_side([_results(run) for run in runs]),
         settings=_side_by_side([run.settings for run in runs]),
         curves=drawn,
+        listed=listed,
         speed=speeds and charts.curves(speeds, from_zero=True),
         activities=ACTIVITIES,
         confusion=_confusion,
@@ -95,7 +105,9 @@ def _shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "-", True: "yes", False: "no"}[value]
     if isinstance(value, int | float):
-        return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+        if isinstance(value, int):
+            return f"{value:,}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
     if isinstance(value, dict):
         return "; ".join(f"{name}: {_shown(item)}" for name, item in value.items())
     if isinstance(value, list):

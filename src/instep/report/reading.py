@@ -1,18 +1,25 @@
 """What a run's folder says, also while the run is writing to it."""
 
 import json
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from io import BytesIO
 from typing import Any
 
 from instep.errors import UsageError
+from instep.storage.folder import Folder
 
 #: Steps, and a value at each.
 Series = tuple["array[float]", "array[float]"]
+_CHANGES = {
+    "rewind": "went back from step {from_step} to step {step}",
+    "fork": "from a checkpoint of {source}",
+    "override": "{what} changed from {before} to {now}",
+}
 
 
 @dataclass
@@ -39,39 +46,52 @@ class Record:
     #: Where each worker's time went, in the last attempt that has saved.
     workers: list[dict[str, Any]]
     mistakes: dict[str, Any]
+    #: For each time that the run went back, the curves of the steps that it gave up.
+    abandoned: list[dict[str, Series]]
 
 
-def read(folder: Path, name: str) -> Record:
-    if not (folder / "run.json").exists() and not (folder / "metrics.jsonl").exists():
-        raise UsageError(f"{folder} is not a run's folder: it has no run.json or metrics.jsonl.")
-    series: dict[str, Series] = defaultdict(_series)
-    steps = 0
-    for row in _rows(folder / "metrics.jsonl"):
-        steps = row["step"]
-        for key, value in row.items():
-            if key not in ("step", "epoch") and isinstance(value, int | float):
-                series[key][0].append(steps)
-                series[key][1].append(value)
-    events = list(_rows(folder / "timeline.jsonl"))
+def read(folder: Folder, name: str) -> Record:
+    if folder.size("run.json") is None and folder.size("metrics.jsonl") is None:
+        raise UsageError(
+            f"{folder.location} is not a run's folder: it has no run.json or metrics.jsonl."
+        )
+    series, steps = _curves(folder, "metrics.jsonl")
+    events = [each for each in _rows(folder, "timeline.jsonl") if "event" in each]
+    rewinds = [each for each in events if each["event"] == "rewind"]
     speed = _series()
     for event in sorted(events, key=lambda event: event["step"]):
         if event["event"] == "speed":
             speed[0].append(event["step"])
             speed[1].append(event["samples_per_second"])
     reports = [event["workers"] for event in events if event["event"] in ("checkpoint", "end")]
-    described, summary = _document(folder / "run.json"), _document(folder / "summary.json")
+    described, summary = _document(folder, "run.json"), _document(folder, "summary.json")
     ended = summary.get("steps", -1) >= steps
     return Record(
         name,
         described.get("settings", {}) | described.get("config", {}),
         summary if ended else {},
         steps,
-        dict(series),
+        series,
         speed,
         _attempts(events),
         reports[-1] if reports else [],
-        _document(folder / "mistakes.json") if ended else {},
+        _document(folder, "mistakes.json") if ended else {},
+        [_curves(folder, each["log"], first=each["step"])[0] for each in rewinds],
     )
+
+
+def _curves(folder: Folder, log: str, first: int = 0) -> tuple[dict[str, Series], int]:
+    """Each name's values from the step `first` on, and the last step."""
+    series: dict[str, Series] = defaultdict(_series)
+    steps = 0
+    for row in _rows(folder, log):
+        steps = row["step"]
+        for key, value in row.items() if steps >= first else ():
+            is_number = isinstance(value, int | float) and abs(value) <= sys.float_info.max
+            if is_number and key not in ("step", "epoch"):
+                series[key][0].append(steps)
+                series[key][1].append(value)
+    return dict(series), steps
 
 
 def _series() -> Series:
@@ -80,31 +100,35 @@ def _series() -> Series:
 
 def _attempts(events: list[dict[str, Any]]) -> list[Attempt]:
     attempts: list[Attempt] = []
-    ended = False
+    ended, since_last = False, list[str]()
     for event in events:
+        if event["event"] in _CHANGES:
+            since_last.append(_CHANGES[event["event"]].format_map(event))
         if event["event"] == "start":
-            change = "started"
+            changes = ["started"]
             if attempts:
-                change = "extended" if ended else "restarted"
+                changes = ["extended" if ended else "restarted"]
                 if attempts[-1].workers != event["workers"]:
-                    change += f", resized from {attempts[-1].workers}"
+                    changes.append(f"resized from {attempts[-1].workers}")
             facts = (event[name] for name in ("step", "workers", "hosts", "time"))
-            attempts.append(Attempt(*facts, change=change))  # type: ignore[misc]
-        ended = event["event"] == "end"
+            attempts.append(Attempt(*facts, change=", ".join(changes + since_last)))  # type: ignore[misc]
+            since_last = []
+        ended = event["event"] == "end" or (ended and event["event"] == "override")
     return attempts
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
+def _rows(folder: Folder, name: str) -> Iterator[dict[str, Any]]:
     """A line that a kill cut short, or that is being written, is left out."""
-    with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and "step" in row:
-                    yield row
+    for line in BytesIO(folder.read(name) or b""):
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                yield row
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _document(folder: Folder, name: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        return {} if (data := folder.read(name)) is None else dict(json.loads(data))
     except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Remove it to report without it.") from None
+        raise UsageError(
+            f"{folder.location}/{name} is damaged ({error}). Remove it to report without it."
+        ) from None

@@ -70,6 +70,11 @@ class CarriedState(Hook):
         if self._kept:
             snapshot.own["carried"] = self._kept
 
+    def select(self, restored: Restored) -> None:
+        # Worker 0 always has a micro-batch. Which ones a worker gets follows the size and layout.
+        if "carried" in restored.workers[0]:
+            by_worker = (theirs.get("carried", {}) for theirs in restored.workers)
+            restored.own["carried"] = {k: v for theirs in by_worker for k, v in theirs.items()}
+
     def load(self, restored: Restored) -> None:
-        for theirs in restored.workers:
-            self._kept |= theirs.get("carried", {})
+        self._kept = restored.own.get("carried", {})

@@ -252,10 +252,14 @@ class Step:
         snapshot.shared["steps"], snapshot.own["passes"] = self.count, self._restored | made
         snapshot.shared["steps_batches_again"] = self._steps_batches_again
 
-    def load(self, restored: Restored) -> None:
+    def select(self, restored: Restored) -> None:
         # A replica's reducers must agree, also where it is made of other workers than before.
+        if not restored.resized and restored.manifest["replicas"] > 1:
+            restored.own["passes"] = restored.workers[self._strategy.replica.members[0]]["passes"]
+        for state in restored.own["passes"].values() if restored.resized else ():
+            state.pop("residual", None)
+
+    def load(self, restored: Restored) -> None:
         self._own_states = not restored.resized and restored.manifest["replicas"] == 1
-        leader = 0 if restored.resized else self._strategy.replica.members[0]
-        source = restored.own if self._own_states else restored.workers[leader]
-        self.count, self._restored = restored.shared["steps"], source["passes"]
+        self.count, self._restored = restored.shared["steps"], restored.own["passes"]
         self._steps_batches_again = restored.shared.get("steps_batches_again", False)

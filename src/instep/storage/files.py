@@ -1,36 +1,45 @@
 """Writing files that are whole or absent, whenever the process is killed."""
 
+import errno
 import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BytesIO
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import IO, Any
 
 from instep.errors import CheckpointError
 
+_MAKE_ROOM = "Make room, and run the same command again."
+_REMEDIES = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.EACCES: "Correct the permissions, and run the same command again.",
+    errno.ENOENT: "Its folder has been deleted or moved.",
+    errno.ENOTDIR: "A part of that path is a file, and not a folder.",
+    errno.EEXIST: "A file is there, where a folder must be.",
+    errno.ENAMETOOLONG: "Choose a shorter one.",
+}
+
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Turn the system's refusal into an error with the path and the cause."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact: "
-            "make room or correct the permissions, and run the same command again."
-        ) from None
+        remedy = _REMEDIES.get(error.errno or 0, "")
+        text = f"Cannot write {path}: {error.strerror or error}. {remedy}"
+        raise CheckpointError(text.rstrip()) from None
 
 
-def write_synced(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 def sync_folder(path: Path) -> None:
@@ -41,12 +50,16 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace(path: Path, data: bytes) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """What the block writes replaces the file at once, and only if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_synced(partial, data)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
             partial.replace(path)
             sync_folder(path.parent)
         finally:
@@ -54,11 +67,12 @@ def replace(path: Path, data: bytes) -> None:
                 partial.unlink()
 
 
-def tensor_bytes(value: Any) -> bytes:
-    # Through memory, because torch's own writer reports a full disk without its cause.
-    stream = BytesIO()
-    torch.save(value, stream)
-    return stream.getvalue()
+def append_line(path: Path, line: bytes) -> None:
+    """A line that a kill has cut short is ended first, so that it spoils no other."""
+    with writing(path), path.open("a+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        is_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" + line if is_cut else line)
 
 
 def json_bytes(value: Any, indent: int | None = None) -> bytes:

@@ -1,99 +1,144 @@
 """A run's folder, on however many disks the job has.
 
-On each disk one worker, its writer, holds the lock and writes. So hosts need no shared disk, and
-where they have one, only worker 0 touches it.
+On each disk one worker, its writer, holds the lock and writes the logs and the results. So hosts
+need no shared disk. An object store counts as one disk.
 """
 
-import os
 import secrets
-import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-import filelock
-
+from instep.comm import failures
+from instep.comm.group import Group
 from instep.errors import CheckpointError, InstepError
-from instep.storage import files
+from instep.storage.locations import Location, open_folder
+from instep.storage.logs import Logs
 from instep.world import World
 
 T = TypeVar("T")
 
-# The loader processes of a job that was just killed may hold its lock a moment longer.
-_LOCK_SECONDS = 2
+_TOKEN = ".job"
+_OPENING = "opening the run's folder"
+
+
+def on_all(group: Group, call: str, action: Callable[[], T]) -> list[T]:
+    """Every worker's result. If `action` fails on one, every worker raises that one's error."""
+    value, error = None, None
+    try:
+        value = action()
+    except InstepError as raised:
+        error = raised
+    # No time limit: a disk may be slow, and an object store has a limit of its own.
+    return failures.gather_or_raise(group, call, value, error, unlimited=True)
 
 
 class RunFolder:
     """Every worker must make the same calls, except those marked local.
 
-    Without a path no worker is a writer, so nothing is locked or written.
+    Without a location no worker is a writer, so nothing is locked or written.
     """
 
-    def __init__(self, world: World, path: str | os.PathLike[str] | None) -> None:
-        self._world, self.path = world, Path(path or "").expanduser().absolute()
-        self.is_given = path is not None
+    def __init__(self, world: World, location: Location | None) -> None:
+        self._world, self.is_given = world, location is not None
         self.is_writer = self.is_given and world.is_main
-        self._lock: filelock.BaseFileLock | None = None
-        token = self.on_writers("opening the run's folder", self._claim)[0]
-        if self.is_given and len(world.hosts) > 1:
-            self.is_writer = world.local_rank == 0
-            self.on_writers("opening the run's folder", lambda: self._claim_own_disk(token))
+        #: The ranks on each disk. The first is its writer.
+        self.disks = [list(range(world.size))]
+        self._newest, self._behind = 0, set[int]()
+        on_all(world.group, _OPENING, lambda: self._open(location or ""))
+        self.on_writers(_OPENING, self.lock)
+        if self.is_given and len(world.hosts) > 1 and self.files.is_local:
+            self._find_disks()
+        #: The ranks on this worker's disk.
+        self.disk = next(ranks for ranks in self.disks if world.rank in ranks)
+
+    def _open(self, location: Location) -> None:
+        self.files = open_folder(location, patience=self._world.job.timeout)
+        self.location, self.logs = self.files.location, Logs(self.files)
+        self._lock = self.files.lock()
 
     def on_writers(self, call: str, action: Callable[[], T]) -> list[T | None]:
         """Run `action` on the writers. If it fails on one, every worker raises its error."""
-        outcome: Any = None
-        try:
-            outcome = action() if self.is_writer else None
-        except InstepError as error:
-            outcome = error
-        return self._world.group.gather_or_raise(call, outcome)
+        return on_all(self._world.group, call, lambda: action() if self.is_writer else None)
 
-    def _claim(self) -> str:
-        self.lock()
-        token = secrets.token_hex(8)
-        if len(self._world.hosts) > 1:
-            files.replace(self.path / ".job", token.encode())
-        return token
+    def _find_disks(self) -> None:
+        world = self._world
 
-    def _claim_own_disk(self, token: str | None) -> None:
-        # Either sign of a shared disk can fail alone: a cache may hide the token, and some
-        # cluster file systems lock within a host only.
-        mark = self.path / ".job"
-        if not self._world.is_main:
-            shared = mark.exists() and mark.read_text() == token
-            self.is_writer = not shared and self.try_lock()
+        def leave_token() -> bytes:
+            self.files.write(_TOKEN, token := secrets.token_hex(8).encode())
+            return token
+
+        def claim() -> bytes | None:
+            # Either sign of a shared disk can fail alone: a cache may hide the token, and some
+            # cluster file systems lock within a host only.
+            if world.local_rank == 0 and not world.is_main and self.files.read(_TOKEN) != first:
+                self.is_writer = self.try_lock()
+            return first if world.is_main else leave_token() if self.is_writer else None
+
+        first = self.on_writers(_OPENING, leave_token)[0]
+        tokens = on_all(world.group, _OPENING, claim)
+        writers = {token: rank for rank, token in enumerate(tokens) if token}
+        disks: dict[int, list[int]] = {rank: [rank] for rank in writers.values()}
+        for rank, seen in enumerate(on_all(world.group, _OPENING, lambda: self.files.read(_TOKEN))):
+            if rank not in disks:
+                disks[writers.get(seen or b"", 0)].append(rank)
+        self.disks = list(disks.values())
 
     def try_lock(self) -> bool:
         """Local."""
-        with files.writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            # One lock for the process, so that a notebook can make its trainer again.
-            self._lock = filelock.FileLock(
-                self.path.resolve() / ".lock", thread_local=False, is_singleton=True
-            )
-            try:
-                self._lock.acquire(timeout=_LOCK_SECONDS)
-            except filelock.Timeout:
-                return False
-        return True
+        self.files.create()
+        return self._lock.acquire()
 
     def lock(self) -> None:
         """Local."""
         if self.is_writer and not self.try_lock():
             raise CheckpointError(
-                f"Another job is running in {self.path}. Wait for it or stop it, or give this "
+                f"Another job is running in {self.location}. Wait for it or stop it, or give this "
                 "one a folder of its own."
             )
 
+    def verify_lock(self) -> None:
+        """Local."""
+        self._lock.verify()
+
     def unlock(self) -> None:
         """Local."""
-        if self._lock is not None:
-            self._lock.release(force=True)
+        if self.is_writer:
+            self._lock.release()
+
+    def copy_between_disks(
+        self, group: Group, wanted: Mapping[int, Collection[str]], held: Mapping[int, set[str]]
+    ) -> None:
+        """Give each disk the `wanted` files that it lacks and another has, one at a time.
+
+        Both are by the writer's rank, and `held` is brought up to date.
+        """
+        for name in sorted({name for disk, names in wanted.items() for name in names}):
+            lacking = [disk for disk in wanted if name in wanted[disk] and name not in held[disk]]
+            source = next((disk for disk in held if name in held[disk]), None)
+            if lacking and source is not None and self._copy(group, name, source, lacking):
+                for disk in lacking:
+                    held[disk].add(name)
+
+    def _copy(self, group: Group, name: str, source: int, targets: list[int]) -> bool:
+        data = None
+
+        def read() -> None:
+            nonlocal data
+            data = self.files.read(name) if group.index == source else None
+
+        def write() -> None:
+            if data is not None and group.index in targets:
+                self.files.write(name, data)
+
+        on_all(group, "copying a checkpoint", read)
+        data = group.broadcast("copying a checkpoint", data, source)
+        on_all(group, "copying a checkpoint", write)
+        return data is not None
 
     def choose_newest(self, progress: Mapping[int, Any]) -> int:
         """The writer whose disk is furthest on, given a sort key for each writer's rank. Local."""
         self._newest = max(progress, key=progress.__getitem__)
-        self._behind = [rank for rank in progress if progress[rank] != progress[self._newest]]
+        self._behind = {rank for rank in progress if progress[rank] != progress[self._newest]}
         return self._newest
 
     def copy_from_newest(self, name: str, read: Callable[[], bytes | None]) -> None:
@@ -107,11 +152,14 @@ class RunFolder:
     def write(self, name: str, data: bytes) -> None:
         """Local."""
         if self.is_writer:
-            files.replace(self.path / name, data)
+            self.files.write(name, data)
 
     def add_event(self, event: str, **details: Any) -> None:
-        """Append to `timeline.jsonl`, which has what differs between attempts. Local."""
+        """Local."""
         if self.is_writer:
-            path = self.path / "timeline.jsonl"
-            with files.writing(path), path.open("ab") as timeline:
-                timeline.write(files.json_bytes({"event": event, "time": time.time(), **details}))
+            self.logs.add_event(event, **details)
+
+    def upload_logs(self) -> None:
+        """Local."""
+        if self.is_writer:
+            self.logs.upload()

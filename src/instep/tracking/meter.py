@@ -100,7 +100,7 @@ class Meter:
         }
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared["totals"] = self.totals()
+        snapshot.shared["totals"], snapshot.report = self.totals(), self.report()
 
     def load(self, restored: Restored) -> None:
         self._samples, self._seconds = self._window = restored.shared["totals"]

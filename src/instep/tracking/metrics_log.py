@@ -6,42 +6,48 @@ on, which are what a killed attempt left. Rows hold no times, so in exact mode t
 same on any number of workers.
 """
 
-import json
 import mmap
 import os
+import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
+from instep.errors import name_some
 from instep.means import Sums, results
 from instep.storage import files
+from instep.storage.logs import METRICS, length_before
 from instep.storage.run_folder import RunFolder
+from instep.world import World
 
 Row = dict[str, Any]
 Tracker = Callable[[Row], None]
 
-_NAME = "metrics.jsonl"
+_STEP = re.compile(rb'^\{"step": ?(\d+)\b[^\0\n]*\}\r?$', re.M)
 # A loss dict's keys that the row needs for itself.
 _RENAMED = {name: f"loss_fn/{name}" for name in ("step", "epoch")}
 
 
-def length_before(path: Path, step: int) -> int:
-    """How many of the log's bytes are whole rows of earlier steps. It reads from the end."""
+@contextmanager
+def _mapped(path: Path) -> Iterator[bytes | mmap.mmap]:
     if not path.exists() or not path.stat().st_size:
-        return 0
+        yield b""
+        return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
-        end = log.rfind(b"\n") + 1
-        while end:
-            start = log.rfind(b"\n", 0, end - 1) + 1
-            with suppress(ValueError, LookupError, TypeError):
-                if json.loads(log[start:end])["step"] < step:
-                    break
-            end = start
-    return end
+        yield log
+
+
+def missing_steps(log: bytes | mmap.mmap, before: int) -> list[range]:
+    gaps, expected = [], 1
+    for step in [*sorted(set(map(int, _STEP.findall(log)))), before]:
+        if min(step, before) > expected:
+            gaps.append(range(expected, min(step, before)))
+        expected = max(expected, step + 1)
+    return gaps
 
 
 def _line(row: Row) -> bytes:
@@ -53,8 +59,9 @@ def _line(row: Row) -> bytes:
 class MetricsLog:
     """Every worker keeps one, and the folder's writers write it."""
 
-    def __init__(self, folder: RunFolder, trackers: Sequence[Tracker] = ()) -> None:
-        self._folder, self._path, self._trackers = folder, folder.path / _NAME, trackers
+    def __init__(self, world: World, folder: RunFolder, trackers: Sequence[Tracker] = ()) -> None:
+        self._world, self._folder, self._trackers = world, folder, trackers
+        self._path = folder.logs.path / METRICS
         #: The rows that may still change in the file. The last is the open one.
         self._rows: list[Row] = [{"step": 0}]
         #: For each pass whose means are not known yet, its row and the suffix of its names.
@@ -101,7 +108,9 @@ class MetricsLog:
         if not self._folder.is_writer or not rows:
             return
         with files.writing(self._path), self._path.open("ab") as log:
-            log.truncate(length_before(self._path, rows[0]["step"]))
+            with _mapped(self._path) as written:
+                length = length_before(written, rows[0]["step"])
+            log.truncate(length)
             log.write(b"".join(map(_line, rows)))
             if sync:
                 log.flush()
@@ -111,20 +120,30 @@ class MetricsLog:
         """Rename the log of an attempt that never saved, and return its new name."""
         if not self._path.exists():
             return None
-        names = (self._path.with_stem(f"metrics-abandoned-{number}") for number in count(1))
-        aside = next(name for name in names if not name.exists())
-        with files.writing(aside):
-            return self._path.rename(aside).name
+        names = (f"metrics-abandoned-{number}.jsonl" for number in count(1))
+        aside = next(name for name in names if self._folder.files.size(name) is None)
+        self._folder.files.rename(METRICS, aside)
+        self._path.unlink(missing_ok=True)  # An object store's local copy.
+        return aside
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared["row"] = self._rows[-1]
         self.write(sync=True)
 
     def load(self, restored: Restored) -> None:
-        self._rows, path = [restored.shared["row"]], self._path
+        self._rows, step = [restored.shared["row"]], restored.shared["row"]["step"]
 
         def earlier_rows() -> bytes | None:
-            length = length_before(path, self._rows[0]["step"])
-            return path.read_bytes()[:length] if path.exists() else None
+            with _mapped(self._path) as log:
+                return log[: length_before(log, step)] if self._path.exists() else None
 
-        self._folder.copy_from_newest(_NAME, earlier_rows)
+        self._folder.copy_from_newest(METRICS, earlier_rows)
+        with _mapped(self._path) if self._world.is_main else nullcontext(b"") as log:
+            gaps = self._world.group.broadcast("resuming", missing_steps(log, step)[:100])
+        if gaps:
+            spans = (f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps)
+            self._world.warn(
+                "missing rows",
+                f"{restored.run}/{METRICS} has lost the rows of steps {name_some(spans)}. The "
+                "training is not affected, but the report will lack them.",
+            )

@@ -20,7 +20,7 @@ _SECONDS_BEFORE_ADVICE = 20
 
 
 class Monitor:
-    """All methods but `saved` are local."""
+    """All methods are local."""
 
     def __init__(
         self, world: World, folder: RunFolder, log: MetricsLog, meter: Meter, progress: bool
@@ -45,6 +45,8 @@ class Monitor:
             return
         self._next_tick = now + _TICK_SECONDS
         self._log.write()
+        if self._folder.is_writer:
+            self._folder.logs.upload_if_due()
         if not (recent := self.meter.recent()):
             return
         if self._progress:
@@ -59,11 +61,6 @@ class Monitor:
                 "link, try LocalSGD, DiLoCo or compress=, or a larger global batch; "
                 "`instep doctor` measures the link."
             )
-
-    def saved(self, steps: int) -> None:
-        if self._folder.is_given:
-            workers = self._world.group.gather("checkpoint", self.meter.report())
-            self._folder.add_event("checkpoint", step=steps, workers=workers)
 
     def stop(self, epoch: int, steps: int) -> None:
         # This also runs after a failed write, whose error a second failure must not replace.

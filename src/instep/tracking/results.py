@@ -2,6 +2,8 @@
 
 import json
 from contextlib import suppress
+from functools import partial
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import nn
 
 from instep import weights
 from instep.checkpoint.parts import Restored, Snapshot
-from instep.storage import files
+from instep.storage import exporting, files
 from instep.storage.run_folder import RunFolder
+from instep.tracking.export import export
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog
 from instep.world import World
@@ -41,11 +44,7 @@ class Results:
                 )
             for change in self._unlogged_changes:
                 self._folder.add_event("override", **change)
-            if (
-                not resumed
-                or self._unlogged_changes
-                or not (self._folder.path / "run.json").exists()
-            ):
+            if not resumed or self._unlogged_changes or self._folder.files.size("run.json") is None:
                 self._folder.write("run.json", files.json_bytes(description, indent=2))
 
         for change in self._unlogged_changes:
@@ -88,34 +87,45 @@ class Results:
             "overrides": self._overrides,
         }
 
-        def write() -> dict[str, Any]:
+        def earlier() -> dict[str, Any] | None:
             self._log.write(sync=True)
             before = self._summary_at(steps)
-            if before and before.get("fingerprint") == summary["fingerprint"]:
-                return before
-            plain = weights.plain_state_dict(self._model)
-            self._folder.write("model.pt", files.tensor_bytes(plain))
-            self._folder.write("summary.json", files.json_bytes(summary, indent=2))
-            self._folder.add_event("end", step=steps, workers=workers)
-            return summary
+            return (
+                before if before and before.get("fingerprint") == summary["fingerprint"] else None
+            )
 
-        self.summary = self._folder.on_writers("finish", write)[0] or summary
+        def conclude() -> None:
+            if is_new:
+                folder.write("summary.json", files.json_bytes(summary, indent=2))
+                folder.add_event("end", step=steps, workers=workers)
+            folder.upload_logs()
+
+        folder = self._folder
+        before = folder.on_writers("finish", earlier)
+        is_new = folder.is_writer and not before[self._world.rank]
+        if folder.is_given and not all(before[disk[0]] for disk in folder.disks):
+            write = partial(exporting.write, folder.files, "model.pt") if is_new else None
+            export(self._world, "finish", weights.live_state_dict(self._model), "model.pt", write)
+        folder.on_writers("finish", conclude)
+        self.summary = before[0] or summary
         self._log.write(sync=True)  # For the trackers of a run that has no folder.
 
     def weights_at(self, steps: int) -> dict[str, Any] | None:
         """What `model.pt` holds, if an earlier attempt ended at this step."""
         found = None
         if self._world.is_main and self._summary_at(steps):
-            found = torch.load(self._folder.path / "model.pt", weights_only=True)
+            found = torch.load(
+                BytesIO(self._folder.files.read("model.pt") or b""), weights_only=True
+            )
         return self._world.group.broadcast("finish", found)
 
     def _warnings(self) -> dict[str, str]:
         return self._earlier_warnings | self._world.warnings
 
     def _summary_at(self, steps: int) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError, LookupError):
-            summary = json.loads((self._folder.path / "summary.json").read_bytes())
-            if summary["steps"] == steps and (self._folder.path / "model.pt").exists():
+        with suppress(ValueError, LookupError, TypeError):
+            summary = json.loads(self._folder.files.read("summary.json") or b"")
+            if summary["steps"] == steps and self._folder.files.size("model.pt") is not None:
                 return dict(summary)
         return None
 

@@ -1,22 +1,21 @@
 """TensorBoard as a tracker: a function that is called with each row of the log."""
 
-import os
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from instep.errors import UsageError
+from instep.storage.run_folder import RunFolder
 from instep.tracking.metrics_log import Row
 
 
 class TensorBoard:
-    def __init__(self, run_dir: str | os.PathLike[str] | None) -> None:
-        if run_dir is None:
+    def __init__(self, folder: RunFolder) -> None:
+        if not folder.is_given:
             raise UsageError("TensorBoard's files go into the run's folder. Give a run_dir too.")
         if not find_spec("tensorboard"):
             raise UsageError("TensorBoard is not installed. Install it, or the extra of that name.")
-        self._folder = Path(run_dir, "tensorboard").expanduser().absolute()
+        self._folder = folder.logs.path / "tensorboard"
         self._writer: Any = None
         self._last: Row = {}
 

@@ -4,15 +4,14 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from instep.errors import InstepError
 
-_unfinished: dict[Path | int, Callable[[bool], None]] = {}
+_unfinished: dict[str | int, Callable[[bool], None]] = {}
 _process: int | None = None
 
 
-def watch(key: Path | int, finish: Callable[[bool], None]) -> None:
+def watch(key: str | int, finish: Callable[[bool], None]) -> None:
     """Have `finish` called at exit, with whether the script ended without an exception."""
     global _process
     if _process != os.getpid():
@@ -22,7 +21,7 @@ def watch(key: Path | int, finish: Callable[[bool], None]) -> None:
     _unfinished[key] = finish
 
 
-def forget(key: Path | int) -> None:
+def forget(key: str | int) -> None:
     _unfinished.pop(key, None)
 
 

@@ -48,7 +48,7 @@ class Loop:
         self._epoch, self._opened, self._finished = 0, False, False
         self._limit: int | None = None
         self._is_inside = self._exhausted = self._has_skipped = self._is_read_by_next = False
-        self._exit_key = self.folder.path if self.folder.is_given else id(self)
+        self._exit_key = self.folder.location if self.folder.is_given else id(self)
         at_exit.forget(self._exit_key)  # An earlier trainer must not save over this one.
 
     @property
@@ -101,10 +101,12 @@ class Loop:
     def ask_to_save(self) -> None:
         holds_untrained = self.batch is not None and not self.step.has_updated
         # A loop that is read with `next` may never advance again.
-        if not self._is_inside or (self._is_read_by_next and not holds_untrained):
+        if not self._is_inside:
+            self.saver.save_outside_loop(self)
+            return
+        if self._is_read_by_next and not holds_untrained:
             self.saver.save(self)
-        if self._is_inside:
-            self.requests.ask_to_save(by_user=True)
+        self.requests.ask_to_save(by_user=True)
 
     def finish(self) -> None:
         if not self._finished:
@@ -121,8 +123,8 @@ class Loop:
             yield
         finally:
             self._is_inside = False
-            self.saver.note_pause()
             self.monitor.stop(self._epoch, self.step.count)
+            self.saver.note_pause()
             self.folder.unlock()
             if not self.saver.has_unsaved_steps:
                 at_exit.forget(self._exit_key)
@@ -164,7 +166,7 @@ class Loop:
         """Save here and not in the step, or the user's scheduler would be one step behind."""
         self.monitor.tick(self._epoch, self.step.count)
         if requests := self.requests.due(self.step.count):
-            self.saver.save(self)
+            self.saver.save(self, wait=exit_status(requests) is not None)
             self._exit_if_signalled(requests)
 
     def _pause(self) -> None:
@@ -224,6 +226,8 @@ class Loop:
         # Saved before the replicas agree, so that a run that is extended goes on with its round.
         if saves:
             self.saver.save(self)
+        self.saver.wait()
+        self.saver.best.check_was_measured()
         self.strategy.finish(lambda: self.results.weights_at(self.step.count))
         self.results.finish(self.step.count)
 

@@ -26,7 +26,7 @@ class Resumability:
 
     def checksums(self) -> dict[str, int]:
         """Of what a script can change between two steps, by what a message calls it."""
-        found = {"the model": checksums.of_value(checksums.of_model(self._model))}
+        found = {"the model": checksums.of_value(checksums.of_model(self._model, own_rows=True))}
         for group in (group for each in self._optimizers for group in each.param_groups):
             for key in group.keys() - {"params"}:
                 name = f"the optimizer's {key}"

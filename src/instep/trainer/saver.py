@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from instep.checkpoint.parts import CheckpointStore, Part
+from instep.checkpoint.best import Best
+from instep.checkpoint.parts import CheckpointStore, Part, Selector
+from instep.errors import InstepError
 from instep.parallel.requests import Requests
 from instep.step.step import Step
 from instep.storage.run_folder import RunFolder
@@ -21,14 +23,17 @@ class Saver:
     store: CheckpointStore
     #: In the order in which they save and load.
     parts: Sequence[Part]
+    selectors: Sequence[Selector]
+    best: Best
     step: Step
     requests: Requests
     monitor: Monitor
     resumability: Resumability
 
     def load(self, loop: Part) -> bool:
-        resumed = self.store.load([*self.parts, loop])
+        resumed = self.store.load([*self.parts, loop], self.selectors)
         self.has_unsaved_work, self._saved_steps = not resumed, self.step.count
+        self._committed_steps = self._saved_steps
         self._when_paused: dict[str, int] = {}
         self._has_checked_schedulers = False
         self.requests.schedule.saved(self.step.count, seconds_taken=0)
@@ -41,21 +46,43 @@ class Saver:
     def note_progress(self) -> None:
         self.has_unsaved_work = True
         self.world.job.idle.progress += 1
+        self.best.note_progress(self.step.count)
         if not self._has_checked_schedulers and self.has_unsaved_steps:
             self._check_schedulers()
 
     def note_pause(self) -> None:
+        """Local. The loop is left, so nothing may still be writing."""
+        try:
+            self.wait()
+            self.folder.upload_logs()
+        except InstepError as error:  # It must not replace an exception, and `break` lets none out.
+            self.world.note(f"the last checkpoint or the logs are not written. {error}")
+        except RuntimeError:  # A worker has died, which the watchdog reports.
+            pass
         if self.has_unsaved_steps:
             self._when_paused = self.resumability.checksums()
 
-    def save(self, loop: Part) -> None:
+    def wait(self) -> None:
+        """Local. Raises the failure of a write in the background."""
+        try:
+            with self.monitor.meter.paused("saving"):
+                self.store.wait()
+        except Exception:
+            self.has_unsaved_work, self._saved_steps = True, self._committed_steps
+            raise
+        self._committed_steps = self._saved_steps
+
+    def save(self, loop: Part, wait: bool = True) -> None:
         if not self._has_checked_schedulers and self.folder.is_given:
             self._check_schedulers()
+        self.best.note_progress(self.step.count)
         with self.requests.saving(self.step.count):
+            self.wait()
             with self.monitor.meter.paused("saving"):
-                self.store.save([*self.parts, loop])
-            self.monitor.saved(self.step.count)
+                self.store.save([*self.parts, loop], wait)
         self.has_unsaved_work, self._saved_steps = False, self.step.count
+        if wait:
+            self._committed_steps = self._saved_steps
 
     def save_at_exit(self, loop: Part) -> None:
         """Keep the steps of a loop that was left by `break`, or never read to its end."""
@@ -69,7 +96,15 @@ class Saver:
                 "the model after it left the loop. Call trainer.save() or trainer.finish() first.",
             )
         elif self.store.lock_if_unchanged():
+            self.save_outside_loop(loop)
+
+    def save_outside_loop(self, loop: Part) -> None:
+        self.folder.on_writers("checkpoint", self.folder.lock)
+        try:
             self.save(loop)
+            self.folder.on_writers("checkpoint", self.folder.upload_logs)
+        finally:
+            self.folder.unlock()
 
     def _check_schedulers(self) -> None:
         self._has_checked_schedulers = True

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,13 +12,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep import weights
+from instep.checkpoint.best import Best
 from instep.checkpoint.hyperparameters import Hyperparameters
-from instep.checkpoint.parts import Part
+from instep.checkpoint.keep import Keep
+from instep.checkpoint.parts import Part, Selector
 from instep.checkpoint.run_state import RngState, Settings, UserState
 from instep.checkpoint.stores import make_store
 from instep.data.loader import Loader, require_loader
 from instep.data.source import make_source
-from instep.errors import InstepError, UsageError, whole_number
+from instep.errors import UsageError, whole_number
 from instep.evaluation import BatchFunction, Evaluation
 from instep.parallel.buffers import Rules, check_rules
 from instep.parallel.replica import ReplicaState
@@ -33,14 +35,15 @@ from instep.step.optimizers import Optimizers
 from instep.step.precision import Precision
 from instep.step.step import Step
 from instep.step.two_pass import AnyLoss, TwoPassLoss
-from instep.storage import files
+from instep.storage import exporting
 from instep.storage.run_folder import RunFolder
+from instep.tracking.export import export
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog, Tracker
 from instep.tracking.monitor import Monitor
 from instep.tracking.results import Results
 from instep.tracking.tensorboard import TensorBoard
-from instep.trainer import checks, lazy
+from instep.trainer import checks, lazy, starting
 from instep.trainer.handles import Batch, Epoch
 from instep.trainer.loop import Loop
 from instep.trainer.resumability import Resumability
@@ -64,7 +67,8 @@ class Trainer:
             A `GlobalLoss` sees the whole global batch.
         sync: How workers agree: `AllReduce()`, `LocalSGD(every)` or `DiLoCo(every)`.
         state: What else must survive a restart, by name: objects with `state_dict()`, and dicts.
-        run_dir: The run's folder. Without one, nothing is written.
+        run_dir: The run's folder, or an fsspec URL such as "s3://bucket/run". Without one,
+            nothing is written.
         checkpoint_every: Steps or a `timedelta`. By default a minute, or longer where saving would
             cost over 2% of the run.
         precision: "fp32", "bf16" or "fp16".
@@ -82,6 +86,11 @@ class Trainer:
             as in {"*.counts": "sum"}: "sum" of their changes, "mean", "max", "min" or "first".
         override: Settings that a resume takes from the script and not from the checkpoint: "lr" or
             another of the optimizer's, a scheduler's key in `state`, or "config".
+        keep: How many of the newest checkpoints stay, or a `Keep`.
+        rewind_to: Go back to the checkpoint of this step, or to "best". The later ones stay. It
+            acts once, so it can stay in the script.
+        start_from: Another run's checkpoint, or that run for its newest. A run that has none of its
+            own yet goes on from a copy of it.
     """
 
     def __init__(
@@ -106,13 +115,15 @@ class Trainer:
         progress: bool = True,
         buffers: Rules | None = None,
         override: str | Sequence[str] = (),
+        keep: int | Keep = 3,
+        rewind_to: int | str | None = None,
+        start_from: str | os.PathLike[str] | None = None,
     ) -> None:
         checks.check_model(world, model)
         checks.check_options(world, require_loader(loader), loss_fn, sync, precision, on_nonfinite)
         if compile and capture:
             raise UsageError("compile and capture each replace the pass by their own. Choose one.")
-        if tensorboard:
-            trackers = [*trackers, TensorBoard(run_dir)]
+        keep = Keep.of(keep)
         optimizers = checks.check_optimizers(world, model, optimizer)
         state, buffers = state or {}, buffers or {}
         override = [override] if isinstance(override, str) else list(override)
@@ -121,21 +132,26 @@ class Trainer:
         lazy.fill(world, model, loss_fn, loader, mixed)
         settings = checks.settings(world, loader, optimizers, sync, precision, state)
         facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
-        free_to_change = {"capture": capture, "checkpoint_every": checkpoint_every}
-        free_to_change |= {"whether there is a run_dir": run_dir is not None}
+        free_to_change: dict[str, Any] = {"capture": capture, "checkpoint_every": checkpoint_every}
+        free_to_change |= {"whether there is a run_dir": run_dir is not None, "keep": keep}
+        free_to_change |= {"rewind_to": rewind_to, "whether to start_from": start_from is not None}
         world.group.require_same("Trainer", facts | free_to_change | {"buffers": buffers})
 
         self.world, self.model, self.loader = world, model, loader
         self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
-        schedule, user_state = SaveSchedule(checkpoint_every), UserState(world, model, state)
+        schedule = SaveSchedule(checkpoint_every, also_every=keep.every)
+        user_state, self._best = UserState(world, model, state), Best(world, keep)
         source = make_source(world, loader, True, min_samples=1 + checks.has_batch_norm(model))
         self._folder = folder = RunFolder(world, run_dir)
-        self._log = log = MetricsLog(folder, trackers if world.is_main else ())
+        store = make_store(world, folder, keep)
+        starting.choose_checkpoint(world, folder, rewind_to, start_from)
+        trackers = [*trackers, TensorBoard(folder)] if tensorboard else trackers
+        self._log = log = MetricsLog(world, folder, trackers if world.is_main else ())
         self._meter = meter = Meter(world)
         self._results = results = Results(world, model, folder, log, meter)
-        held = ReplicaState(model, optimizers, mixed, buffers)
+        self._held = held = ReplicaState(model, optimizers, mixed, buffers)
         self._strategy = strategy = make_strategy(sync, world, held, log.add_means)
-        self._requests = requests = Requests(world, strategy, schedule)
+        self._requests = requests = Requests(world, strategy, schedule, store)
 
         def make_loss(trained: Trained) -> Loss:
             one_pass: Loss = (CompiledLoss if compile else EagerLoss)(trained, mixed)
@@ -159,13 +175,26 @@ class Trainer:
             on_nonfinite == "skip",
         )
         # The log is late because its load writes, which must wait until the rest has been accepted.
-        parts: list[Part] = [Settings(world, facts, "config" in override, results.record_override)]
-        parts += [strategy, step, carried, source, user_state, RngState(world.device)]
+        fixed = Settings(world, facts, "config" in override, results.record_override)
+        parts: list[Part] = [fixed, strategy, step, carried, source, user_state]
+        parts += [RngState(world.device), self._best]
         parts += [Hyperparameters(world, optimizers, state, override, results.record_override)]
         parts += [results, meter, log]
-        store, monitor = make_store(world, folder), Monitor(world, folder, log, meter, progress)
+        selectors: list[Selector] = [fixed, strategy, step, carried, user_state, self._best]
+        monitor = Monitor(world, folder, log, meter, progress)
         resumability = Resumability(world, model, optimizers, state)
-        saver = Saver(world, folder, store, parts, step, requests, monitor, resumability)
+        saver = Saver(
+            world,
+            folder,
+            store,
+            parts,
+            selectors,
+            self._best,
+            step,
+            requests,
+            monitor,
+            resumability,
+        )
         self._loop = Loop(
             world, loader, source, step, strategy, requests, folder, saver, monitor, results
         )
@@ -241,9 +270,16 @@ class Trainer:
         """`instep.evaluate` of the replicas' average, or of worker 0's `model`. It is logged."""
         with self._evaluating("evaluate", model) as evaluation:
             means = evaluation.evaluate(fn, loader, batches)
-        self._record(self._log.as_evaluation(means))
+            logged = self._log.as_evaluation(means)
+            counts = self._folder.is_given and not self._loop.repeats_start
+            is_best = counts and self._best.consider_evaluation(
+                logged, evaluation.model, self.steps
+            )
+        self._record(logged)
         if not self._loop.repeats_start:
             self._results.set_metrics(dict(means))
+        if is_best:
+            self._loop.ask_to_save()
         return means
 
     def predict(self, fn: BatchFunction, loader: Loader, model: nn.Module | None = None) -> Any:
@@ -259,23 +295,35 @@ class Trainer:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
         self._results.set_metrics(self._results.metrics | checks.loggable(values))
 
-    def save(self) -> None:
-        """Ask for a checkpoint when the loop next advances or is left. Outside it, save now."""
+    def save(self, *, score: float | None = None) -> None:
+        """Ask for a checkpoint when the loop next advances or is left. Outside it, save now.
+
+        Worker 0's `score` is the value of `Keep`'s metric, for one that you compute yourself.
+        """
         if not self._folder.is_given:
             raise UsageError("There is nowhere to save a checkpoint. Give Trainer a run_dir.")
+        if score is not None:
+            with self._strategy.averaged("save"):
+                self._best.consider(self.world.broadcast(float(score)), self.model, self.steps)
         self._loop.ask_to_save()
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Have worker 0 write the replicas' average as a plain state dict, atomically."""
-        failure = None
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        model: nn.Module | None = None,
+        trained_only: bool = False,
+    ) -> None:
+        """Have worker 0 write the replicas' average, or `model`, as a state dict, atomically.
+
+        A name that ends in ".safetensors" picks that format, and any other `torch.save`'s. With
+        `trained_only` it has only the trained parameters and the buffers that have changed.
+        """
+        write = partial(exporting.to_location, path) if self.world.is_main else None
         with self._strategy.averaged("export"):
-            try:
-                if self.world.is_main:
-                    plain = weights.plain_state_dict(self.model)
-                    files.replace(Path(path).expanduser(), files.tensor_bytes(plain))
-            except InstepError as error:
-                failure = error
-        self.world.group.gather_or_raise("export", failure)
+            state = weights.live_state_dict(self.model if model is None else model)
+            state = exporting.only(state, self._held.trained()) if trained_only else state
+            export(self.world, "export", state, os.fspath(path), write)
 
     def finish(self) -> None:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""
@@ -290,6 +338,7 @@ class Trainer:
             self._log.record(values)
             if not self._loop.is_training:  # Otherwise the loop writes it.
                 self._log.write(sync=True)
+                self._folder.upload_logs()
 
     @contextmanager
     def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[Evaluation]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pickle
-import shutil
 import tempfile
 import textwrap
 from functools import partial
@@ -159,8 +158,7 @@ class _Verification:
         """With `start`, it goes on from the first run's checkpoint of that step."""
         run_dir = self._root / name
         if start is not None:
-            checkpoint = min((self._root / "whole").glob(f"checkpoints/*-step-{start}"))
-            shutil.copytree(checkpoint, run_dir / "checkpoints" / checkpoint.name)
+            more["start"] = min((self._root / "whole").glob(f"checkpoints/*-step-{start}"))
         orders = Orders(self._root, run_dir, self._steps, self._workers, **more)
         target = pickled(partial(_in_worker, self._script, orders, self._folder))
         outcome = supervise(self._server, Plan(workers), target)

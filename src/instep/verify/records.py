@@ -22,6 +22,8 @@ class Orders:
     probes: bool = False
     #: The first run's, since a script may work it out from the number of workers.
     micro_batch: int | None = None
+    #: The checkpoint that it goes on from.
+    start: Path | None = None
 
     @property
     def errors(self) -> Path:

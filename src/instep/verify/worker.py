@@ -15,7 +15,7 @@ from torch import nn
 
 import instep
 from instep import checksums
-from instep.checkpoint import format1
+from instep.checkpoint import background
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch
 from instep.data.source import Source
@@ -42,7 +42,7 @@ def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | No
     os.chdir(folder)
     for stream, path in enumerate([Path(os.devnull), orders.errors], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-    RecordingTrainer.orders, format1.KEPT = orders, orders.steps + 2
+    RecordingTrainer.orders = orders
     vars(instep)["Trainer"] = RecordingTrainer
     try:
         script()
@@ -54,7 +54,8 @@ def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | No
     except Exception:  # The probes call loss_fn in ways that a script need not survive.
         if not orders.probes or RecordingTrainer.first is None:
             raise
-    at_exit.forget(orders.run_dir)
+    at_exit.forget(str(orders.run_dir))
+    background.wait_for_all()
     return None if RecordingTrainer.first is None else RecordingTrainer.first.conclude()
 
 
@@ -93,6 +94,7 @@ class RecordingTrainer(Trainer):
             world.exact = values["loader"].micro_batch is not None
         values |= {"run_dir": self.orders.run_dir, "checkpoint_every": 10**9, "progress": False}
         values |= {"compile": False, "capture": False, "tensorboard": False, "trackers": ()}
+        values |= {"keep": instep.Keep(None), "rewind_to": None, "start_from": self.orders.start}
         super().__init__(*given.args[1:], **given.kwargs)
 
         RecordingTrainer.first = self
@@ -169,10 +171,10 @@ class RecordingTrainer(Trainer):
     def evaluate(self, *arguments: Any, batches: int | None = None, **options: Any) -> Any:
         return super().evaluate(*arguments, batches=_EVALUATED_BATCHES, **options)
 
-    def export(self, path: Any) -> None:
-        super().export(self.orders.scratch / "exported.pt")
+    def export(self, path: Any, **options: Any) -> None:
+        super().export(self.orders.scratch / "exported.pt", **options)
 
-    def save(self) -> None:
+    def save(self, *, score: float | None = None) -> None:
         pass
 
     def _note_moment(self) -> None:

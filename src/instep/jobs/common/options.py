@@ -12,7 +12,7 @@ class Options:
     #: The run's folder if `out` is not given.
     new_folder: Path = Path("runs/new")
     data: Path | None = None
-    out: Path | None = None
+    out: str | Path | None = None
     epochs: int | None = None
     steps: int | None = None
     lr: float | None = None
@@ -31,6 +31,10 @@ class Options:
     capture: bool | None = None
     device: str | None = None
     checkpoint_every: int | timedelta | None = None
+    keep: int = 3
+    keep_every: int | None = None
+    keep_best: str | None = None
+    override_lr: bool = False
     progress: bool = True
     tensorboard: bool = False
     samples: int | None = None

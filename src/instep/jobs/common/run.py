@@ -30,6 +30,7 @@ class Run:
         self._sync = _strategy(options)
         self.world = instep.init(options.seed, exact=options.exact, device=options.device)
         self.folder = self.world.broadcast(options.out or options.new_folder)
+        self.files = instep.SavedRun(self.folder)
         if self.world.device.type == "cuda" and not options.exact:
             torch.backends.cudnn.benchmark = True
             most_at_once = None
@@ -52,9 +53,9 @@ class Run:
 
     def _earlier_run(self) -> dict[str, Any] | None:
         """The `run.json` of the run that this one resumes, from whichever host has it."""
-        path, text = self.folder / "run.json", None
-        if path.is_file() and any(self.folder.glob("checkpoints/*-step-*")):
-            text = path.read_bytes()
+        path, text = f"{self.files.location}/run.json", None
+        if self.world.local_rank == 0 and self.files.checkpoints():
+            text = self.files.read("run.json")
         text = next(filter(None, self.world.gather(text)), None)
         try:
             return json.loads(text) if text else None
@@ -114,6 +115,9 @@ class Run:
         options = self.options
         capture = small and self.world.device.type == "cpu" and not options.compile
         flags = {"lr": options.lr, "momentum": options.momentum, "batch_size": self._batch_size}
+        if options.override_lr and self.earlier:  # The timeline records the change.
+            flags["lr"] = self.earlier["config"]["lr"]
+        best = {"lowest" if options.keep_best == "loss" else "highest": options.keep_best}
         if classifier:
             config["classifier"] = asdict(classifier)
         self._trainer = instep.Trainer(
@@ -132,6 +136,8 @@ class Run:
             tensorboard=options.tensorboard,
             progress=options.progress,
             config={"job": options.job, **flags, **config},
+            keep=instep.Keep(options.keep, every=options.keep_every, **best),
+            override=["lr"] if options.override_lr else [],
         )
         workers = f"{self.world.size} worker{'s' * (self.world.size > 1)}"
         self.world.print(

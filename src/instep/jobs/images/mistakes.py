@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from io import BytesIO
-from pathlib import Path
 
 from PIL import Image
 from torch import Tensor
@@ -15,14 +14,13 @@ _THUMBNAIL = 96
 _ROWS, _COLUMNS = 4, 8
 
 
-def write(
-    path: Path,
+def as_json(
     classes: Sequence[str],
     labels: Tensor,
     guesses: Tensor,
     confidences: Tensor,
     pixels_of: Callable[[int], Tensor],
-) -> None:
+) -> bytes:
     wrong = (guesses != labels).nonzero().flatten()
     worst = wrong[confidences[wrong].argsort(descending=True, stable=True)[:_WORST]].tolist()
     pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
@@ -35,9 +33,7 @@ def write(
             for i in worst
         ],
     }
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(found))
-    partial.replace(path)
+    return json.dumps(found).encode()
 
 
 def _thumbnail(pixels: Tensor) -> str:
@@ -48,8 +44,9 @@ def _thumbnail(pixels: Tensor) -> str:
 
 
 def draw_predictions(
-    path: Path, pixels: Tensor, labels: Tensor, guesses: Tensor, names: Sequence[str]
-) -> None:
+    pixels: Tensor, labels: Tensor, guesses: Tensor, names: Sequence[str]
+) -> bytes:
+    """A PNG."""
     from matplotlib.figure import Figure  # Slow to import, and only worker 0 needs it.
 
     figure = Figure(figsize=(1.3 * _COLUMNS, 1.6 * _ROWS), layout="constrained")
@@ -61,4 +58,5 @@ def draw_predictions(
             axes.imshow(pixels[index].permute(1, 2, 0).numpy())
             title = guess if guess == truth else f"{guess}\n({truth})"
             axes.set_title(title, fontsize=9, color="black" if guess == truth else "firebrick")
-    figure.savefig(path, dpi=110)
+    figure.savefig(stream := BytesIO(), format="png", dpi=110)
+    return stream.getvalue()

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -24,21 +25,22 @@ class Prediction(NamedTuple):
     probability: float
 
 
-def load(run_dir: Path) -> tuple[Classifier, nn.Module]:
-    if not (run_dir / "run.json").is_file():
+def load(run_dir: str | Path) -> tuple[Classifier, nn.Module]:
+    run = instep.SavedRun(run_dir)
+    if (description := run.read("run.json")) is None:
         raise instep.UsageError(f"{run_dir} is not a run's folder: it has no run.json.")
     try:
-        described = json.loads((run_dir / "run.json").read_bytes())["config"].get("classifier")
+        described = json.loads(description)["config"].get("classifier")
         if not described:
             raise instep.UsageError(
                 f"{run_dir} is not the run of a job that classifies images. Load its model.pt "
                 "into your own model."
             )
-        if not (run_dir / "model.pt").is_file():
+        if (weights := run.read("model.pt")) is None:
             raise instep.UsageError(f"{run_dir} has no model.pt yet. Let its training end first.")
         classifier = Classifier(**described)
         model = classifier.build()
-        model.load_state_dict(torch.load(run_dir / "model.pt", weights_only=True))
+        model.load_state_dict(torch.load(BytesIO(weights), weights_only=True))
     except instep.InstepError:
         raise
     except (ValueError, LookupError, TypeError, RuntimeError, EOFError, OSError) as error:
@@ -48,14 +50,14 @@ def load(run_dir: Path) -> tuple[Classifier, nn.Module]:
     return classifier, model.eval()
 
 
-def _damaged(run_dir: Path, cause: str) -> "instep.CheckpointError":
+def _damaged(run_dir: str | Path, cause: str) -> "instep.CheckpointError":
     return instep.CheckpointError(
         f"run.json or model.pt in {run_dir} is damaged ({cause}). Delete that file, and run the "
         "training's command again."
     )
 
 
-def predict(run_dir: Path, places: Sequence[Path]) -> Iterator[Prediction | instep.DataError]:
+def predict(run_dir: str | Path, places: Sequence[Path]) -> Iterator[Prediction | instep.DataError]:
     """An error stands for each file that cannot be read."""
     classifier, model = load(run_dir)
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -70,8 +70,8 @@ def evaluate_final(
         for name, value in accuracies.items():
             run.world.print(f"{value:8.1%}  {printable(name)}")
     if run.world.is_main:
-        path = run.folder / "mistakes.json"
-        mistakes.write(path, classes, labels, guesses, confidences, pixels_of)
+        found = mistakes.as_json(classes, labels, guesses, confidences, pixels_of)
+        run.files.write("mistakes.json", found)
     return guesses
 
 

@@ -1,0 +1,96 @@
+"""Going back to a checkpoint, and starting a new run from one. The caller holds the lock."""
+
+from itertools import count
+
+from instep.checkpoint import format1, manifest
+from instep.checkpoint.catalog import Catalog, Entry, Listing, Rewind, is_current
+from instep.checkpoint.manifest import CHECKPOINTS
+from instep.errors import CheckpointError, UsageError
+from instep.storage.folder import Folder
+from instep.storage.logs import METRICS, Logs, length_before
+
+#: A step, "best", the name of a checkpoint's folder, or None for the newest.
+Which = int | str | None
+
+
+def find(folder: Folder, catalog: Catalog, listing: Listing, which: Which) -> Entry:
+    """Of several at one step, the current one, or else the newest."""
+    current = listing.current
+    whole = [*current, *(e for e in listing.entries if not e.is_damaged and e not in current)]
+    if not whole:
+        raise UsageError(f"{folder.location} has no checkpoint.")
+    if which == "best":
+        if best := catalog.best(current):
+            return best
+        raise UsageError(
+            f"{folder.location} has no best checkpoint. A run keeps one with "
+            'keep=instep.Keep(lowest="loss"), or highest.'
+        )
+    for entry in whole:
+        if which is None or str(which) in (str(entry.steps), entry.name):
+            return entry
+    steps = sorted({entry.steps for entry in whole})
+    shown = ", ".join(map(str, steps if len(steps) <= 20 else [*steps[:10], "...", *steps[-10:]]))
+    raise UsageError(f"{folder.location} has no checkpoint {which!r}. It has the steps {shown}.")
+
+
+def rewind(folder: Folder, entry: Entry, asked: Which = None) -> None:
+    """The next resume starts from `entry`. No checkpoint is removed, and none is copied."""
+    catalog, logs = Catalog(folder), Logs(folder)
+    listing = catalog.list()
+    _files_of(folder, listing, entry)
+    log = _log_up_to(folder, listing, entry)
+    number = next(n for n in count(1) if folder.size(f"metrics-abandoned-{n}.jsonl") is None)
+    aside = f"metrics-abandoned-{number}.jsonl"
+    logs.download()
+    before = folder.read(METRICS) or b""
+    folder.write(aside, before)
+    # The run has not ended any more. A kill after this line only makes it write its results again.
+    if folder.size("summary.json") is not None:
+        folder.rename("summary.json", f"summary-abandoned-{number}.json")
+    catalog.set_rewinds([*listing.rewinds, Rewind(entry.serial, listing.last_serial, aside, asked)])
+    logs.replace(METRICS, log)
+    reached = max([0, *(each.steps for each in listing.current)])
+    logs.add_event("rewind", step=entry.steps, from_step=reached, log=aside)
+    logs.upload()
+
+
+def fork(source: Folder, entry: Entry, target: Folder) -> None:
+    """The new run has copies of the files, so the old one may go on or be deleted."""
+    listing, logs = Catalog(source).list(), Logs(target)
+    *files, commit = _files_of(source, listing, entry)
+    is_format_1 = len(files) == len(format1.FILES) - 1 and files[0].startswith(entry.name)
+
+    def read(name: str) -> bytes:
+        if (data := source.read(f"{CHECKPOINTS}/{name}")) is None:
+            raise CheckpointError(f"{source.location}/{CHECKPOINTS}/{name} has just been removed.")
+        return data
+
+    logs.replace(METRICS, _log_up_to(source, listing, entry))
+    logs.add_event("fork", step=entry.steps, source=source.location)
+    logs.upload()
+    if (described := source.read("run.json")) is not None:
+        target.write("run.json", described)
+    for name in [*files, commit] if is_format_1 else files:
+        target.write(f"{CHECKPOINTS}/{name}", read(name))
+    if not is_format_1:
+        target.add_folder(f"{CHECKPOINTS}/{entry.name}", manifest.NAME, read(commit))
+
+
+def _files_of(folder: Folder, listing: Listing, entry: Entry) -> list[str]:
+    """Those on this disk, with the manifest last."""
+    catalog = Catalog(folder)
+    if not (described := catalog.manifest(entry)):
+        raise CheckpointError(f"{catalog.where(entry)} is damaged. Choose another checkpoint.")
+    if described["format"] == 1:
+        return [f"{entry.name}/{name}" for name in format1.FILES]
+    present = [name for name in described["files"] if name in listing.sizes]
+    return [*present, f"{entry.name}/{manifest.NAME}"]
+
+
+def _log_up_to(folder: Folder, listing: Listing, entry: Entry) -> bytes:
+    name = METRICS
+    if not is_current(entry.serial, listing.rewinds):
+        name = next(each.log for each in listing.rewinds if each.last >= entry.serial)
+    log = folder.read(name) or b""
+    return log[: length_before(log, entry.steps + 1)]

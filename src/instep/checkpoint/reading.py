@@ -1,0 +1,127 @@
+"""Reading format 2: only the rows that are asked for, each checked against its checksum."""
+
+import json
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from instep import shards
+from instep.checkpoint import encoding, pieces
+from instep.checkpoint.encoding import Stored
+from instep.checkpoint.manifest import CHANGED, CHECKPOINTS, MISSING, Damaged, checksum
+from instep.device import host_memory
+from instep.storage import tensor_files
+from instep.storage.folder import Folder
+
+_THREADS = 4
+
+
+class _Read(NamedTuple):
+    """One piece, and the rows of a tensor that it helps to fill."""
+
+    piece: dict[str, Any]
+    stored: Stored
+    rows: range
+
+
+class Reader:
+    def __init__(self, folder: Folder, manifest: dict[str, Any], where: str) -> None:
+        self._folder, self.manifest, self._where = folder, manifest, where
+
+    def document(self, file: str) -> dict[str, Any]:
+        data = self._folder.read(f"{CHECKPOINTS}/{file}")
+        if data is None or checksum(data) != self.manifest["files"][file]["xxh128"]:
+            raise Damaged(file, MISSING if data is None else CHANGED)
+        return json.loads(data)
+
+    def plan(
+        self, wanted: Iterable[Stored], near: Container[str] = (), far: Container[str] = ()
+    ) -> dict[str, list[_Read]]:
+        """What to read from each file. Of a piece's copies, one in `near` is best, then `far`."""
+        reads = defaultdict(list)
+        for stored in dict.fromkeys(wanted):
+            rows = _rows(stored)
+            if not rows or not stored.type.nbytes:
+                continue
+            # Each disk has cut a replicated tensor alike, so its pieces can stand in for another's.
+            by_distance = sorted(
+                stored.entry["pieces"], key=lambda p: (p["file"] not in near, p["file"] not in far)
+            )
+            chosen = pieces.covering([range(*piece["rows"]) for piece in by_distance], rows)
+            if chosen is None:
+                raise Damaged(self.manifest["shared"], f"lacks rows of {stored.tag}")
+            for index in chosen:
+                reads[by_distance[index]["file"]].append(_Read(by_distance[index], stored, rows))
+        return reads
+
+    def fill(self, state: Any, reads: dict[str, list[_Read]], device: torch.device) -> Any:
+        """`state`, with the value of each `Stored` in it. `reads` is the plan for those."""
+        tensors = {
+            stored: host_memory(*pieces.type_of(stored.type, _rows(stored)))
+            for stored in encoding.stored_in(state)
+        }
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(lambda file: self._read(file, reads[file], tensors), reads))
+        values = {each: each.value(tensors[each], device, self._where) for each in tensors}
+        return encoding.replace_leaves(
+            state, lambda leaf: values[leaf] if isinstance(leaf, Stored) else leaf
+        )
+
+    def value(self, state: Any, near: Container[str]) -> Any:
+        """A part of the state, whole and on the CPU."""
+        return self.fill(state, self.plan(encoding.stored_in(state), near), torch.device("cpu"))
+
+    def _read(self, file: str, reads: Sequence[_Read], tensors: dict[Stored, torch.Tensor]) -> None:
+        name, stated = f"{CHECKPOINTS}/{file}", self.manifest["files"][file]
+        size, header = self._folder.size(name), bytearray(stated["header_bytes"])
+        is_there = size == stated["bytes"] and self._folder.read_into(
+            name, [(0, memoryview(header))]
+        )
+        if not is_there or checksum(header) != stated["xxh128"]:
+            raise Damaged(file, MISSING if size is None else CHANGED)
+        offsets = tensor_files.offsets_in(bytes(header))
+        buffers = [_buffer(read, tensors[read.stored]) for read in reads]
+        spans = [
+            (offsets[read.piece["key"]], tensor_files.raw(buffer))
+            for read, buffer in zip(reads, buffers, strict=True)
+        ]
+        if not self._folder.read_into(name, spans):
+            raise Damaged(file, MISSING)
+        for read, buffer, (_, data) in zip(reads, buffers, spans, strict=True):
+            if checksum(data) != read.piece["xxh128"]:
+                raise Damaged(file, CHANGED)
+            start, stop = read.piece["rows"]
+            if start < read.rows.start or read.rows.stop < stop:
+                low, high = max(start, read.rows.start), min(stop, read.rows.stop)
+                into = tensors[read.stored][low - read.rows.start : high - read.rows.start]
+                into.copy_(buffer[low - start : high - start])
+
+
+def _rows(stored: Stored) -> range:
+    if stored.like is None:
+        return pieces.all_rows(stored.shape)
+    return shards.rows(stored.like, stored.shape[0])
+
+
+def _buffer(read: _Read, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's own memory, unless the piece has rows that are not wanted."""
+    start, stop = read.piece["rows"]
+    if start < read.rows.start or read.rows.stop < stop:
+        return host_memory(*pieces.type_of(read.stored.type, range(start, stop)))
+    return tensor[start - read.rows.start : stop - read.rows.start] if tensor.ndim else tensor
+
+
+class WorkerStates(Sequence[dict[str, Any]]):
+    """Each is read when it is asked for."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._files = reader, reader.manifest["own"]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return encoding.decode(self._reader.document(self._files[rank]))

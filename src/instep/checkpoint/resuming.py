@@ -1,0 +1,178 @@
+"""Finding the newest whole checkpoint on any of the job's disks, and reading a worker's part."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from instep.checkpoint import encoding, format1, manifest
+from instep.checkpoint.catalog import Catalog, Entry, Listing
+from instep.checkpoint.manifest import CHECKPOINTS, MISSING, Damaged
+from instep.checkpoint.parts import Restored, Selector
+from instep.checkpoint.reading import Reader, WorkerStates
+from instep.device import CPU
+from instep.errors import CheckpointError
+from instep.storage.run_folder import RunFolder, on_all
+from instep.world import World
+
+T = TypeVar("T")
+
+
+class Resume:
+    """Every worker must make the same calls. No part has loaded until all has been checked."""
+
+    def __init__(self, world: World, folder: RunFolder, catalog: Catalog) -> None:
+        self._world, self._folder, self._catalog = world, folder, catalog
+        by_rank = folder.on_writers("resuming", catalog.list)
+        self._listings = {rank: seen for rank, seen in enumerate(by_rank) if seen}
+        self.rewinds = max((seen.rewinds for seen in self._listings.values()), key=len)
+        #: The files on each disk, by its writer's rank.
+        self._held = {
+            rank: {f"{CHECKPOINTS}/{name}" for name in seen.sizes}
+            for rank, seen in self._listings.items()
+        }
+        self.last_serial = max(seen.last_serial for seen in self._listings.values())
+        #: The table of shared tensors of the checkpoint that was read.
+        self.table: dict[str, Any] = {}
+
+    def on_this_disk(self) -> set[str]:
+        return self._on_disk(self._folder.disk[0])
+
+    def _on_disk(self, writer: int) -> set[str]:
+        return {name.removeprefix(f"{CHECKPOINTS}/") for name in self._held[writer]}
+
+    def newest_whole(self, selectors: Sequence[Selector]) -> Restored | None:
+        """None for a new run."""
+        everything = {entry for seen in self._listings.values() for entry in seen.entries}
+        first: Damaged | None = None
+        for entry in Listing(sorted(everything, reverse=True), self.rewinds, {}).current:
+            damages = []
+            for _ in self._listings:  # Another disk may have a whole copy of a damaged file.
+                try:
+                    restored = self._read(entry, selectors)
+                except Damaged as damage:
+                    damages.append(damage)
+                else:
+                    self._catch_up(entry)
+                    return restored
+            where, first = self._catalog.where(entry), first or damages[0]
+            self._world.note(
+                f"the checkpoint {where} is damaged ({damages[0]}); trying the one before it."
+            )
+            self._catalog.damaged.append(entry)
+        self._require_new(first)
+        return None
+
+    def _require_new(self, damage: Damaged | None) -> None:
+        folder = self._folder
+        if self.last_serial:
+            hint = ""
+            if damage and damage.args[1] == MISSING and len(self._world.hosts) > 1:
+                hint = " Without a shared disk, a sharded run needs the disks of all its hosts."
+            raise CheckpointError(
+                f"No checkpoint in {folder.location}/{CHECKPOINTS} is whole.{hint} Restore one "
+                "from a backup, or give another folder to start afresh."
+            )
+
+        def has_results() -> bool:
+            return any(folder.files.size(name) is not None for name in ("model.pt", "summary.json"))
+
+        if any(folder.on_writers("resuming", has_results)):
+            raise CheckpointError(
+                f"{folder.location} holds a run's results but no checkpoint to go on from. Give "
+                "another folder, so that they are not overwritten."
+            )
+
+    def _catch_up(self, entry: Entry) -> None:
+        listings, rank = self._listings, self._world.rank
+        self._folder.choose_newest(
+            {r: (entry in s.entries, len(s.rewinds), s.last_serial) for r, s in listings.items()}
+        )
+        behind = [writer for writer, seen in listings.items() if seen.rewinds != self.rewinds]
+        if behind:
+            write = self._catalog.set_rewinds
+            self._on_all(lambda: write(self.rewinds) if rank in behind else None)
+
+    def _read(self, entry: Entry, selectors: Sequence[Selector]) -> Restored:
+        world, files, where = self._world, self._folder.files, self._catalog.where(entry)
+        name = f"{CHECKPOINTS}/{entry.name}/{manifest.NAME}"
+        holders = [writer for writer, held in self._held.items() if name in held]
+        if not holders:
+            raise Damaged(f"{entry.name}/{manifest.NAME}", MISSING)
+        opened = self._on_all(lambda: self._open(entry) if world.rank == holders[0] else None)
+        described, best, contents = world.group.broadcast("resuming", opened, holders[0])
+        reader = Reader(files, described, where)
+        if contents is None and len(self._held) > 1:
+            self._fetch([described["shared"], *described["own"]])
+
+        def select() -> Restored:
+            if contents is None:
+                document = reader.document(described["shared"])
+                shared, self.table = encoding.decode(document), document["tensors"]
+            else:
+                shared = contents.shared(world.device)
+            workers = WorkerStates(reader) if contents is None else contents.workers()
+            resized = len(workers) != world.size
+            own = dict(workers[0 if resized else world.rank])
+            run = self._folder.location
+            restored = Restored(run, where, described, shared, own, resized, workers, best)
+            for selector in selectors:
+                selector.select(restored)
+            return replace(restored, workers=())
+
+        restored = self._on_all(select)
+        if contents is None:
+            self._fill(reader, restored)
+        return restored
+
+    def _open(self, entry: Entry) -> tuple[dict[str, Any], Any, format1.Contents | None]:
+        catalog, listing = self._catalog, self._listings[self._world.rank]
+        contents = None
+        if f"{entry.name}/{format1.FILES[0]}" in listing.sizes:
+            contents = format1.read(self._folder.files, entry.name)
+        described = catalog.read_manifest(entry)
+        if described["format"] == 1 and contents is None:
+            raise Damaged(f"{entry.name}/{format1.FILES[0]}", MISSING)
+        current = listing._replace(rewinds=self.rewinds).current
+        best = catalog.best([each for each in current if each.serial <= entry.serial])
+        return described, best and catalog.manifest(best)["best"], contents
+
+    def _fill(self, reader: Reader, restored: Restored) -> None:
+        anywhere = {name for writer in self._held for name in self._on_disk(writer)}
+        states = [(restored.shared, self._world.device), (restored.own, CPU)]
+        plans = self._on_all(
+            lambda: [
+                reader.plan(encoding.stored_in(state), self.on_this_disk(), anywhere)
+                for state, _ in states
+            ]
+        )
+        if len(self._held) > 1:
+            self._fetch([file for plan in plans for file in plan])
+        pairs = list(zip(states, plans, strict=True))
+        self._on_all(lambda: [reader.fill(state, plan, device) for (state, device), plan in pairs])
+
+    def _fetch(self, files: list[str]) -> None:
+        """Copy to this worker's disk those that only another one has."""
+        group, disks = self._world.group, self._folder.disks
+        lacking = {f"{CHECKPOINTS}/{file}" for file in files} - self._held[self._folder.disk[0]]
+        by_rank = group.gather("resuming", lacking)
+        wanted = {disk[0]: {name for rank in disk for name in by_rank[rank]} for disk in disks}
+        self._folder.copy_between_disks(group, wanted, self._held)
+
+    def _on_all(self, action: Callable[[], T]) -> T:
+        """This worker's result. Damage that any worker finds is raised on all."""
+        results = []
+
+        def attempt() -> Damaged | None:
+            try:
+                results.append(action())
+            except Damaged as damage:
+                return damage
+            return None
+
+        damages = on_all(self._world.group, "resuming", attempt)
+        for disk in self._folder.disks:
+            found = (damages[rank] for rank in disk)
+            self._held[disk[0]] -= {f"{CHECKPOINTS}/{each.file}" for each in found if each}
+        if damage := next(filter(None, damages), None):
+            raise damage
+        return results[0]

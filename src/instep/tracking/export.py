@@ -1,0 +1,45 @@
+"""Writing the live model's weights. A sharded model's are gathered one tensor at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from instep import shards
+from instep.storage import exporting
+from instep.storage.run_folder import on_all
+from instep.storage.tensor_files import TensorType
+from instep.world import World
+
+Write = Callable[[exporting.Described, exporting.Fetch], None]
+
+
+def export(
+    world: World, call: str, state: Mapping[str, Any], name: str, write: Write | None
+) -> None:
+    """Every worker must call it, and those with a `write` make the file `name`."""
+    described = {
+        key: TensorType.of(value) if shards.is_shard(value) else _on_cpu(value) if write else None
+        for key, value in state.items()
+    }
+    waiting = iter(exporting.order(name, described))
+
+    def fetch(key: str) -> torch.Tensor:
+        assert key == next(waiting), "the workers gather in one order"
+        whole = shards.whole(state[key], call)
+        assert whole is not None
+        return whole
+
+    def attempt() -> None:
+        try:
+            if write:
+                write(described, fetch)
+        finally:  # Also after a failure, since the others wait in each gather.
+            for key in waiting:
+                shards.whole(state[key], call, wanted=False)
+
+    on_all(world.group, call, attempt)
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value

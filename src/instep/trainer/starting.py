@@ -1,0 +1,35 @@
+"""`rewind_to` and `start_from`: which checkpoint a resume then finds as the newest."""
+
+from instep.checkpoint import background, history
+from instep.checkpoint.catalog import Catalog
+from instep.checkpoint.saved_run import locate
+from instep.errors import UsageError
+from instep.storage.locations import Location
+from instep.storage.run_folder import RunFolder, on_all
+from instep.world import World
+
+
+def choose_checkpoint(
+    world: World, folder: RunFolder, rewind_to: int | str | None, start_from: Location | None
+) -> None:
+    """Worker 0 changes its disk, and the resume brings the others up to date."""
+    if rewind_to is None and start_from is None:
+        return
+    if not folder.is_given:
+        raise UsageError("rewind_to and start_from need a run_dir.")
+    background.wait_for_all()
+    catalog = Catalog(folder.files)
+    listings = list(filter(None, folder.on_writers("resuming", catalog.list)))
+    is_new = not any(each.last_serial for each in listings)
+    has_rewound = any(rewind.asked == rewind_to for each in listings for rewind in each.rewinds)
+
+    def change() -> None:
+        if start_from is not None and is_new:
+            if folder.files.size("summary.json") is None:  # If it has one, the resume refuses.
+                history.fork(*locate(start_from), folder.files)
+        elif rewind_to is not None and not has_rewound:
+            entry = history.find(folder.files, catalog, listings[0], rewind_to)
+            history.rewind(folder.files, entry, asked=rewind_to)
+            world.note(f"going back to step {entry.steps}. The later checkpoints are kept.")
+
+    on_all(world.group, "resuming", lambda: change() if world.is_main else None)
