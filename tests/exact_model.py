@@ -83,7 +83,7 @@ def train(world, run_dir, epochs=3, processes=0, after_step=None, **options):
     return instep.fingerprint(model)
 
 
-def main():
+def main(train=train):
     parser = argparse.ArgumentParser()
     parser.add_argument("run_dir")
     parser.add_argument("--epochs", type=int, default=3)

@@ -206,7 +206,7 @@ def test_the_architecture_lists_the_files_that_use_private_parts_of_torch_or_pyt
 
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
     # A named tuple's methods, and `os._exit`, are public in spite of their names.
-    public = {"_make", "_replace", "_exit", "_getframe", "_current_frames"}
+    public = {"_asdict", "_make", "_replace", "_exit", "_getframe", "_current_frames"}
     found = set()
     for path, tree in trees.items():
         for node in ast.walk(tree):

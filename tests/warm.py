@@ -59,9 +59,9 @@ def run(work, workers):
     pool = _pools.pop(key, None) or _Pool(workers)
     try:
         result = pool.run(work)
-    except (EOFError, ConnectionError):
-        pool.job.result()  # Raises what a launch of these workers would have raised.
-        raise
+    except (EOFError, ConnectionError) as lost:
+        # What a launch of these workers would have raised.
+        raise pool.job.exception() or lost from None
     _pools[key] = pool
     return result
 

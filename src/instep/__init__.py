@@ -9,6 +9,8 @@ micro-batch   the part of a global batch that one forward pass sees
 local batch   one worker's micro-batches of a global batch
 step          one global batch trained on
 replica       one copy of the weights; under all-reduce the whole job is one replica
+shard         the rows of a parameter that one worker holds, where a model is sharded
+unit          a module whose shards are gathered together
 round         the steps between two averagings of the replicas
 run           all steps, over any number of restarts, and the folder that records them
 """
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from instep.launcher.function import launch as launch
     from instep.means import Mean as Mean
     from instep.means import Sum as Sum
+    from instep.parallel.sharded.shard import shard as shard
     from instep.parallel.sync import AllReduce as AllReduce
     from instep.parallel.sync import DiLoCo as DiLoCo
     from instep.parallel.sync import LocalSGD as LocalSGD
@@ -55,6 +58,7 @@ _NAMES = {
     "global_loss": "GlobalLoss",
     "launcher.function": "launch",
     "means": "Mean Sum",
+    "parallel.sharded.shard": "shard",
     "parallel.sync": "AllReduce DiLoCo LocalSGD",
     "trainer.trainer": "Trainer",
     "weights": "fingerprint",

@@ -10,6 +10,7 @@ import xxhash
 from torch import nn
 
 from instep import shards
+from instep.memory import raw
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
@@ -29,13 +30,11 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor | int:
     if shards.is_distributed(tensor):
         return 0
     tensor = tensor.detach()
-    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.layout == torch.strided:
-        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(tensor.numpy(force=True)).data)
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if tensor.is_cpu:
+        return xxhash.xxh3_64_intdigest(raw(tensor))
     rows = tensor.resolve_conj().reshape(len(tensor) if tensor.ndim > 1 else tensor.numel(), -1)
     words = rows.contiguous().view(-1).view(_WORDS.get(rows.itemsize, torch.int32))
-    if words.is_cpu:
-        return xxhash.xxh3_64_intdigest(words.numpy().data)
     sums = words.view(len(rows), -1).sum(1)
     return (sums * torch.arange(1, len(rows) + 1, device=sums.device)).sum()
 

@@ -1,28 +1,11 @@
 """What differs between the CPU and a GPU. Only the CPU's side of this file has ever run."""
 
-import mmap
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
-
-
-def host_memory(dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """An empty tensor on the CPU. A large one fills faster, and goes back to the system when freed.
-
-    Most of the time of a copy into new memory goes to page faults, which huge pages avoid.
-    """
-    size = torch.Size(shape).numel() * dtype.itemsize
-    if size < _HUGE_PAGE:
-        return torch.empty(shape, dtype=dtype, device=CPU)
-    memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize).view(shape)
 
 
 def gpu_uuids() -> list[str]:

@@ -22,9 +22,11 @@ from instep.errors import DataError, InstepError, MismatchError, UsageError, who
 from instep.global_loss import GlobalLoss, gather_rows, joined
 from instep.parallel import drift
 from instep.parallel.buffers import Buffers, SavedBuffers
+from instep.parallel.sharded.exchange import forward_passes
 from instep.world import World
 
 BatchFunction = Callable[[Any, Any], Any]
+_NOTHING_PREDICTED = "Nothing was predicted: the loader gave no samples."
 
 
 def evaluate(
@@ -41,13 +43,23 @@ def evaluate(
     return Evaluation(world, model).evaluate(fn, loader, batches)
 
 
-def predict(world: World, model: nn.Module, fn: BatchFunction, loader: Loader) -> Any:
+def predict(
+    world: World,
+    model: nn.Module,
+    fn: BatchFunction,
+    loader: Loader,
+    *,
+    each: Callable[[Any], object] | None = None,
+) -> Any:
     """The outputs of `fn(model, batch)`, joined in data set order, on the CPU.
 
     An output is a tensor, a list, or a tuple or dict of them. A sharded stream's come worker by
     worker. Every worker must call it, and all get the same result.
+
+    With `each`, nothing is kept or returned: worker 0 calls it with the joined outputs of one
+    global batch after another, in the loader's order.
     """
-    return Evaluation(world, model).predict(fn, loader)
+    return Evaluation(world, model).predict(fn, loader, each)
 
 
 @dataclass
@@ -121,18 +133,58 @@ class Evaluation:
             )
         return {name: tally.result() for name, tally in merged.items()}
 
-    def predict(self, fn: BatchFunction, loader: Loader) -> Any:
+    def predict(
+        self, fn: BatchFunction, loader: Loader, each: Callable[[Any], object] | None
+    ) -> Any:
+        if each is not None:
+            return self._predict_in_turn(fn, loader, each)
         mine, error = [], None
         with self._opened("predict", loader, None) as batches:
             try:
-                for each in (each for batch in batches for each in _filled(batch)):
-                    mine.append((each.position, nested.map_tensors(self._call(fn, each), _to_cpu)))
+                for batch in batches:
+                    mine += self._predicted(fn, batch)
             except DataError as raised:
                 error = raised
-        by_worker = failures.gather_or_raise(self.world.group, "predict", mine, error)
-        if not (placed := [each for theirs in by_worker for each in theirs]):
-            raise DataError("Nothing was predicted: the loader gave no samples.")
+        group, placed = self.world.group, []
+        failures.gather_or_raise(group, "predict", None, error)
+        # From one worker at a time, so that only one worker's share is held as bytes too.
+        for rank in range(self.world.size):
+            placed += group.broadcast("predict", mine, rank)
+        if not placed:
+            raise DataError(_NOTHING_PREDICTED)
         return self._source.join(placed)
+
+    def _predict_in_turn(
+        self, fn: BatchFunction, loader: Loader, each: Callable[[Any], object]
+    ) -> None:
+        group, has_predicted = self.world.group, False
+        error: Exception | None = None
+        with self._opened("predict", loader, None) as batches:
+            while True:  # A sharded stream may end earlier on some workers.
+                mine = None
+                try:
+                    if not error and (batch := next(batches, None)):
+                        mine = self._predicted(fn, batch)
+                except DataError as raised:
+                    error = raised
+                by_worker = failures.gather_or_raise(group, "predict", mine, error)
+                if all(theirs is None for theirs in by_worker):
+                    break
+                placed = [output for theirs in by_worker for output in theirs or ()]
+                has_predicted |= bool(placed)
+                try:
+                    if placed and self.world.is_main:
+                        each(self._source.join_batch(placed))
+                except Exception as raised:  # The others are told at the next exchange.
+                    error = raised
+        if not has_predicted:
+            raise DataError(_NOTHING_PREDICTED)
+
+    def _predicted(self, fn: BatchFunction, batch: LocalBatch) -> list[tuple[int, Any]]:
+        return [
+            (each.position, nested.map_tensors(self._call(fn, each), _to_cpu))
+            for each in _filled(batch)
+        ]
 
     def _outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> Iterator[tuple[int, Any]]:
         for micro_batch in (each for batch in batches for each in _filled(batch)):
@@ -184,7 +236,7 @@ class Evaluation:
             model.eval()
             outer, carry.current = carry.current, dict
             try:
-                with torch.no_grad(), self._rng:
+                with torch.no_grad(), self._rng, forward_passes(model):
                     yield islice(source.batches(), limit)
             finally:
                 carry.current = outer

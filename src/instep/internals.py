@@ -29,6 +29,20 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def reset_method(module: nn.Module) -> Any:
+    """What initialises a module's tensors, or None. torch's attention layers hide theirs."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def transformers_initialiser(model: nn.Module) -> Any:
+    """A Hugging Face model's function that initialises one of its modules, or None."""
+    return getattr(model, "_init_weights", None) if hasattr(model, "base_model_prefix") else None
+
+
 def saved(node: Any, name: str) -> Any:
     """What a node of the autograd graph has saved, or None.
 

@@ -4,15 +4,16 @@ They are told by an attribute, because importing their class would slow every st
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 
 #: Takes a shard, the call's name, and whether this worker wants the result.
 Gather = Callable[[Any, str, bool], torch.Tensor | None]
-#: For each device mesh that `shard` has made, by its id.
-gathers: dict[int, Gather] = {}
+#: For each device mesh that `shard` has made.
+gathers: dict[Any, Gather] = {}
+#: The attribute that marks a parameter whose place a shard has taken.
+REPLACED = "instep_replaced"
 
 
 def is_distributed(value: Any) -> bool:
@@ -55,16 +56,9 @@ def from_rows(own: torch.Tensor, shape: tuple[int, ...], like: Any) -> torch.Ten
     return type(like).from_local(own, mesh, like.placements, shape=torch.Size(shape), stride=stride)
 
 
-def replicated(tensor: torch.Tensor, like: Any) -> torch.Tensor:
-    """`tensor`, whole on every worker, in the form that may meet `like` in an operator."""
-    placement = import_module("torch.distributed.tensor").Replicate()
-    mesh = like.device_mesh
-    return type(like).from_local(tensor.to(like.device), mesh, [placement] * mesh.ndim)
-
-
 def whole(tensor: Any, call: str, wanted: bool = True) -> torch.Tensor | None:
     """All rows, or None if they are not `wanted` here. For a shard, every worker must call it."""
-    if is_shard(tensor) and id(tensor.device_mesh) in gathers:
-        return gathers[id(tensor.device_mesh)](tensor, call, wanted)
+    if is_shard(tensor) and tensor.device_mesh in gathers:
+        return gathers[tensor.device_mesh](tensor, call, wanted)
     tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
     return tensor if wanted else None

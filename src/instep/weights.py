@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from instep import shards
+from instep.memory import raw
 
 _COMPILED = "_orig_mod"
 
@@ -52,8 +53,7 @@ def fingerprint(model: nn.Module) -> str:
             digest.update(f"{value.dtype}{tuple(value.shape)}".encode())
             whole = shards.whole(value, "fingerprint")
             assert whole is not None
-            elements = whole.cpu().to_dense().resolve_conj().flatten().contiguous()
-            digest.update(elements.as_strided([len(elements)], [1]).view(torch.uint8).numpy().data)
+            digest.update(raw(whole.to_dense()))
         else:
             digest.update(repr(value).encode())
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from instep import shards
 from instep.checkpoint import encoding, pieces
 from instep.checkpoint.encoding import Stored
 from instep.checkpoint.manifest import CHANGED, CHECKPOINTS, MISSING, Damaged, checksum
-from instep.device import host_memory
+from instep.memory import host_memory, raw
 from instep.storage import tensor_files
 from instep.storage.folder import Folder
 
@@ -85,7 +85,7 @@ class Reader:
         offsets = tensor_files.offsets_in(bytes(header))
         buffers = [_buffer(read, tensors[read.stored]) for read in reads]
         spans = [
-            (offsets[read.piece["key"]], tensor_files.raw(buffer))
+            (offsets[read.piece["key"]], raw(buffer))
             for read, buffer in zip(reads, buffers, strict=True)
         ]
         if not self._folder.read_into(name, spans):

@@ -164,12 +164,8 @@ def load_state_dict(live: Any, saved: Any) -> None:
     # torch keeps the saved strides, and a fused optimizer reads its state in the parameter's.
     for parameter, state in live.state.items():
         for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            if not isinstance(value, torch.Tensor) or shards.is_distributed(value):
-                continue
-            if shards.is_shard(parameter):
-                # Such as Adafactor's statistics of rows and columns.
-                state[name] = shards.replicated(value, parameter) if value.ndim else value
-            elif value.shape == parameter.shape and value.stride() != parameter.stride():
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 

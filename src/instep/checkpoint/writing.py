@@ -16,8 +16,8 @@ from instep.checkpoint.manifest import CHECKPOINTS, checksum
 from instep.checkpoint.parts import Snapshot
 from instep.checkpoint.pieces import Piece, Place
 from instep.comm.group import Group
-from instep.device import host_memory
 from instep.errors import CheckpointError, UsageError
+from instep.memory import host_memory, raw
 from instep.storage import tensor_files
 from instep.storage.run_folder import RunFolder, on_all
 from instep.storage.tensor_files import TensorType
@@ -186,7 +186,7 @@ class Writer:
     def _list(self, draft: Draft) -> tuple[list[Piece], dict[str, int]]:
         for rows in draft.held:
             assert rows.data is not None
-            rows.checksum = checksum(tensor_files.raw(rows.data))
+            rows.checksum = checksum(raw(rows.data))
         present = {}
         if self._folder.is_writer:
             self._folder.verify_lock()
@@ -226,7 +226,7 @@ class Writer:
         header, parts = tensor_files.safetensors_header(types), []
         for rows in (held[key] for key in types):
             assert rows.data is not None
-            parts.append(tensor_files.raw(rows.data))
+            parts.append(raw(rows.data))
             rows.data = None
         self._folder.files.write(f"{CHECKPOINTS}/{file}", header, *parts)
         size = len(header) + sum(map(len, parts))

@@ -9,6 +9,10 @@ import torch.distributed as dist
 Tensors = Sequence[torch.Tensor]
 #: Adds slices of every worker's tensors, given in worker order, into its second argument.
 Combine = Callable[[Tensors, torch.Tensor], None]
+#: Writes a slice for each member into the rows of its first argument, given the slice's start.
+Fill = Callable[[torch.Tensor, int], None]
+#: Gets this member's slice from each sender, and the slice's start.
+Take = Callable[[Tensors, int], None]
 
 BUCKET_BYTES = 4 << 20
 
@@ -30,6 +34,14 @@ class Channel(Protocol):
     def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         """Replace `tensors[0]` by the combination of all tensors; member i has `counts[i]`."""
 
+    def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
+        """Put every member's tensor into `out`, in order. A member with None only sends."""
+
+    def scatter(
+        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    ) -> None:
+        """Each of `senders` gives every member a tensor such as `like`, a slice at a time."""
+
 
 class LocalChannel:
     """The channel of a group of one."""
@@ -46,6 +58,19 @@ class LocalChannel:
 
     def reduce_with(self, tensors: Tensors, counts: Sequence[int], combine: Combine) -> None:
         assert len(tensors) == 1, "a lone worker owns the whole tree"
+
+    def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
+        if out is not None:
+            out.copy_(mine)
+
+    def scatter(
+        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    ) -> None:
+        assert fill is not None
+        outbox = like.new_empty(1, min(len(like), BUCKET_BYTES // like.itemsize))
+        for start in range(0, len(like), outbox.shape[1]):
+            fill(part := outbox[:, : len(like) - start], start)
+            take([part[0]], start)
 
 
 class TorchChannel:
@@ -82,6 +107,39 @@ class TorchChannel:
             total = torch.empty_like(slices[self.index][0])
             combine(self.all_to_all(slices, counts, total.shape).unbind(), total)
             chunks[0].copy_(self.all_to_all([total] * self.size, [s.shape[1] for s in slices]))
+
+    def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
+        self.bytes_sent += mine.nbytes * (self.size - 1)
+        if self.name == "nccl":
+            whole = mine.new_empty(len(mine) * self.size) if out is None else out
+            dist.all_gather_into_tensor(whole, mine, group=self._group)
+            return
+        # As bytes, since gloo lacks some dtypes, and in slices, since it copies what it gathers.
+        sent, room = mine.view(torch.uint8), max(1 << 20, 4 * self._CHUNK // self.size)
+        for start in range(0, len(sent), room):
+            part = sent[start : start + room].cpu()
+            received = part.new_empty(self.size, len(part))
+            dist.all_gather(list(received), part, group=self._group)
+            if out is not None:
+                out.view(torch.uint8).view(self.size, -1)[:, start : start + room] = received
+
+    def scatter(
+        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    ) -> None:
+        room = max(1 << 18, self._CHUNK // self.size)
+        device = torch.device("cpu") if self.name == "gloo" else like.device
+        for start in range(0, len(like), room):
+            length = min(room, len(like) - start)
+            outbox = like.new_empty(self.size, length if fill else 0)
+            if fill:
+                fill(outbox, start)
+            received = like.new_empty(len(senders) * length, device=device)
+            arriving = [length * (member in senders) for member in range(self.size)]
+            leaving = [outbox.shape[1]] * self.size
+            sent = outbox.view(-1).to(device)
+            dist.all_to_all_single(received, sent, arriving, leaving, group=self._group)
+            self.bytes_sent += outbox[1:].nbytes
+            take(received.to(like.device).view(len(senders), length).unbind(), start)
 
     def all_to_all(
         self, outgoing: Tensors, rows: Sequence[int], row_shape: Sequence[int] | None = None

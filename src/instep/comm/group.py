@@ -187,6 +187,12 @@ class Group:
                 self.transport.channels[key] = channel
         return self.transport.channels[key]
 
+    def host_channel(self, purpose: Hashable) -> Channel:
+        """For small tensors on the CPU, also where the workers' own are on a GPU."""
+        if self._control is None or self.transport.device.type == "cpu":
+            return self.channel(purpose)
+        return TorchChannel(self._control, "gloo")
+
     def network_channel(self, purpose: Hashable) -> TorchChannel:
         key = (self._partition, self.transport.device, purpose, "network")
         if key not in self.transport.channels:

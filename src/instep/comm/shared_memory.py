@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from instep.comm import network
-from instep.comm.channel import BUCKET_BYTES, Combine, Tensors
+from instep.comm.channel import BUCKET_BYTES, Combine, Fill, Take, Tensors
 
 # One worker's room for one chunk: small enough to stay in the cache between write and read.
 _SLOT_BYTES = 1 << 20
@@ -46,7 +46,6 @@ def _add_in_order(parts: Tensors, out: torch.Tensor) -> None:
 
 class SharedMemoryChannel:
     name = "shared memory"
-    bytes_sent = 0
     bucket_bytes = BUCKET_BYTES
 
     def __init__(self, index: int, peers: list[socket.socket], memory: int, polls: bool) -> None:
@@ -55,6 +54,8 @@ class SharedMemoryChannel:
         # The last slot of a set takes the result.
         mapped = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
         self._slots = mapped.view(2, self._size + 1, _SLOT_BYTES)
+        #: What this worker has written for the others to read.
+        self.bytes_sent = 0
         self._turn = 0
         self._pending: list[torch.Tensor] = []
         self._small: Any = (None,)
@@ -80,6 +81,7 @@ class SharedMemoryChannel:
         _, values, slots = self._small
         parts = slots[self._turn]
         parts[self._index][:] = values
+        self.bytes_sent += values.nbytes
         self._barrier()
         with np.errstate(all="ignore"):  # An overflow is the trainer's to report.
             np.add(parts[0], parts[1], out=values)
@@ -100,14 +102,44 @@ class SharedMemoryChannel:
         parts, mine, result = self._places(out, tuple(counts))
         for offset, chunk in enumerate(chunks):
             parts[mine + offset].copy_(chunk)
+        self.bytes_sent += len(chunks) * out.nbytes
         self._barrier()
         if self._size == 2 or out.nbytes * len(parts) <= _SMALL_BYTES:
             combine(parts, out)
             return
         start, stop = (out.numel() * i // self._size for i in (self._index, self._index + 1))
         combine([part[start:stop] for part in parts], result[start:stop])
+        self.bytes_sent += (stop - start) * out.itemsize
         self._barrier()
         out.copy_(result)
+
+    def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
+        sent = mine.view(torch.uint8)
+        into = None if out is None else out.view(torch.uint8).view(self._size, -1)
+        self.bytes_sent += len(sent)
+        for start in range(0, len(sent), _SLOT_BYTES):
+            self._turn ^= 1
+            part = sent[start : start + _SLOT_BYTES]
+            slots = self._slots[self._turn, : self._size, : len(part)]
+            slots[self._index] = part
+            self._barrier()
+            if into is not None:
+                into[:, start : start + _SLOT_BYTES] = slots
+
+    def scatter(
+        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    ) -> None:
+        room = _SLOT_BYTES // like.itemsize // self._size
+        for start in range(0, len(like), room):
+            self._turn ^= 1
+            length = min(room, len(like) - start)
+            slots = self._slots[self._turn].view(like.dtype)[: self._size, : self._size * length]
+            boxes = slots.unflatten(1, (self._size, length))
+            if fill:
+                fill(boxes[self._index], start)
+                self.bytes_sent += (self._size - 1) * length * like.itemsize
+            self._barrier()
+            take([boxes[sender, self._index] for sender in senders], start)
 
     def _places(
         self, like: torch.Tensor, counts: tuple[int, ...]

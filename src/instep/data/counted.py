@@ -17,7 +17,9 @@ from instep.world import World
 
 
 class CountedSource(ABC):
-    def __init__(self, world: World, loader: Loader, training: bool, min_samples: int) -> None:
+    def __init__(
+        self, world: World, loader: Loader, training: bool, min_samples: int, interleaves: bool
+    ) -> None:
         self._world, self._loader, self._training = world, loader, training
         self._rng = rng.ForkedRng(world.device)
         self._may_note = training and loader.collate_fn is None
@@ -25,7 +27,12 @@ class CountedSource(ABC):
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
         self._split = Splitter(
-            micro_batch, world.size, world.rank, min_samples, rotates=not training
+            micro_batch,
+            world.size,
+            world.rank,
+            min_samples,
+            rotates=not training,
+            interleaves=interleaves,
         )
         #: Batches that the loop has taken. Those that are only prefetched do not count.
         self._taken = 0
@@ -83,6 +90,9 @@ class CountedSource(ABC):
         self._taken = 0
 
     def join(self, outputs: list[tuple[int, Any]]) -> Any:
+        return self.join_batch(outputs)
+
+    def join_batch(self, outputs: list[tuple[int, Any]]) -> Any:
         return nested.join([output for _, output in sorted(outputs, key=lambda each: each[0])])
 
     def save(self, snapshot: Snapshot) -> None:

@@ -54,7 +54,7 @@ def cut(samples: int, micro_batch: int | None, workers: int, min_samples: int = 
 
 
 class Splitter(NamedTuple):
-    """Takes one worker's consecutive micro-batches out of a global batch."""
+    """Takes one worker's micro-batches out of a global batch."""
 
     micro_batch: int | None
     workers: int
@@ -62,12 +62,15 @@ class Splitter(NamedTuple):
     min_samples: int = 1
     #: Rotate the ranks from batch to batch, so that small batches still occupy all workers.
     rotates: bool = False
+    #: Deal them in turn and not in runs, so that the workers together finish them in order.
+    interleaves: bool = False
 
     def __call__(self, number: int, position: int, rows: Sequence[Any]) -> LocalBatch:
         spans = cut(len(rows), self.micro_batch, self.workers, self.min_samples)
         rank = (self.rank - number * len(spans)) % self.workers if self.rotates else self.rank
         mine = []
-        for index in part(len(spans), self.workers, rank):
+        in_turn = range(rank, len(spans), self.workers)
+        for index in in_turn if self.interleaves else part(len(spans), self.workers, rank):
             start, stop = spans[index].start, spans[index].stop
             mine.append(MicroBatch(index, position + start, stop - start, rows[start:stop]))
         return LocalBatch(number, len(rows), len(spans), mine)

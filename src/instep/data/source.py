@@ -33,11 +33,16 @@ class Source(Part, Protocol):
     def join(self, outputs: list[tuple[int, Any]]) -> Any:
         """All workers' outputs, each with its micro-batch's position, in the data set's order."""
 
+    def join_batch(self, outputs: list[tuple[int, Any]]) -> Any:
+        """The same for one global batch, in the order in which the loader gave its samples."""
 
-def make_source(world: World, loader: Loader, training: bool, min_samples: int = 1) -> Source:
+
+def make_source(
+    world: World, loader: Loader, training: bool, min_samples: int = 1, interleaves: bool = False
+) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
-        return stream(world, loader, training, min_samples)
+        return stream(world, loader, training, min_samples, interleaves)
     indexed = TensorSource if resident_tensors(loader) else IndexedSource
-    return indexed(world, loader, training, min_samples)
+    return indexed(world, loader, training, min_samples, interleaves)

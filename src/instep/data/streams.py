@@ -83,7 +83,7 @@ class ShardedStreamSource(StreamSource):
                 position += each.samples
             yield LocalBatch(number, samples[-1], numbers[-1], placed)
 
-    def join(self, outputs: list[tuple[int, Any]]) -> Any:
+    def join_batch(self, outputs: list[tuple[int, Any]]) -> Any:
         return nested.join([output for _, output in outputs])
 
     def load(self, restored: Restored) -> None:

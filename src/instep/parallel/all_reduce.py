@@ -15,10 +15,11 @@ from instep.parallel.flat_reducers import BucketReducer, CompressedReducer, Tree
 from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums
+from instep.parallel.whole import WholeModel
 from instep.world import World
 
 
-class AllReduceStrategy:
+class AllReduceStrategy(WholeModel):
     def __init__(
         self, world: World, state: ReplicaState, on_sums: OnSums, compress: str | None
     ) -> None:

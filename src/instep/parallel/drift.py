@@ -35,6 +35,13 @@ def repair(world: World, group: Group, model: nn.Module, call: str) -> None:
         _warn(world, names, "All now have worker 0's")
 
 
+def take_first_where_different(group: Group, model: nn.Module, call: str) -> None:
+    """The same without a warning, for a model that has only just been made."""
+    if names := _differing(group.gather(call, checksums.of_model(model))):
+        for name in names:  # One at a time, so that no second copy of the model is held.
+            _take_first(group, model, [name], call)
+
+
 @contextmanager
 def one_model(world: World, model: nn.Module, call: str, warns: bool) -> Iterator[None]:
     """Within the block all workers have worker 0's tensors. Afterwards they have their own."""

@@ -155,12 +155,14 @@ class Header:
         self.used, self.used_by_any = self._flags[USED], [0.0]
         #: The names that have a slot in the buffer, in an order that the workers agreed on.
         self.listed = {"loss": 0}
+        #: The current one's number, where the order of adding matters.
+        self.micro_batch = 0
 
     def begin(self, batch: LocalBatch) -> None:
         self._flags.fill(0)
         self._flags[SAMPLES] = sum(each.samples for each in batch.micro_batches)
         self._global_samples = batch.global_samples
-        self._unlisted: list[tuple[str, float, float]] = []
+        self._unlisted: list[tuple[int, str, float, float]] = []
         #: Gradients that travel beside the buffer, by the parameter's index: this worker's, and
         #: after `read` all workers', in the order of the micro-batches.
         self.extras: list[tuple[int, torch.Tensor]] = []
@@ -171,7 +173,7 @@ class Header:
                 flat.add_sum(self.listed[name], mean, count)
             else:
                 total = means.total(mean, count, torch.float64)
-                self._unlisted.append((name, float(total), float(count)))
+                self._unlisted.append((self.micro_batch, name, float(total), float(count)))
                 self._flags[UNLISTED] = 1
 
     def write(
@@ -208,9 +210,9 @@ class Header:
     def _sum_unlisted(self) -> means.Sums:
         """Add up the values that have no slot in the buffer, and list them while there is room."""
         sums: means.Sums = {}
-        for theirs in self._group.gather("step", self._unlisted):
-            for name, total, count in theirs:  # In the order of the micro-batches, at any size.
-                means.add_to(sums, name, total, count)
-                if len(self.listed) < SUMS:
-                    self.listed.setdefault(name, len(self.listed))
+        entries = [each for theirs in self._group.gather("step", self._unlisted) for each in theirs]
+        for _, name, total, count in sorted(entries, key=lambda entry: entry[0]):
+            means.add_to(sums, name, total, count)
+            if len(self.listed) < SUMS:
+                self.listed.setdefault(name, len(self.listed))
         return sums

@@ -50,6 +50,10 @@ class FlatReducer(ABC):
                 self._group.calls.count_as(seconds)
         return self._header.read(self._flat, pass_id)
 
+    def add_to_total(self, gradients: Sequence[torch.Tensor]) -> None:
+        """For the first parameters, between the last micro-batch and `reduce`."""
+        self._total.add_gradients(gradients, empty=False)
+
     def set_gradients(self, scale: float) -> None:
         sparse: dict[int, torch.Tensor] = {}
         for index, gradient in self._header.extras:
@@ -145,16 +149,18 @@ class TreeReducer(FlatReducer):
     unused parameter's changes no bit.
     """
 
-    def __init__(self, group: Group, layout: Layout) -> None:
+    def __init__(self, group: Group, layout: Layout, interleaved: bool = False) -> None:
         super().__init__(group, layout)
-        self._stack = [self._total]
+        self._stack, self._interleaved = [self._total], interleaved
 
     def _assign(self, batch: LocalBatch) -> Assignments:
         self._root = range(batch.global_micro_batches)
-        self._nodes = tree.subtrees_by_worker(batch.global_micro_batches, self._group.size)
+        self._nodes = tree.subtrees_by_worker(len(self._root), self._group.size, self._interleaved)
         leaves = {each.number: each for each in batch.micro_batches}
         for depth, node in enumerate(self._nodes[self._group.index]):
-            yield from self._add_up(node, depth, leaves)
+            for micro_batch, into in self._add_up(node, depth, leaves):
+                self._header.micro_batch = micro_batch.number
+                yield micro_batch, into
         if not leaves:
             self._flat.clear()
 

@@ -18,13 +18,14 @@ from instep.parallel.flat_reducers import BucketReducer
 from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums
+from instep.parallel.whole import WholeModel
 from instep.world import World
 
 if TYPE_CHECKING:
     from instep.parallel.sync import DiLoCo
 
 
-class LocalSgdStrategy:
+class LocalSgdStrategy(WholeModel):
     def __init__(
         self, world: World, state: ReplicaState, on_sums: OnSums, settings: "DiLoCo"
     ) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+from torch.optim import Optimizer
 
 from instep.checkpoint.parts import Part, Selector
 from instep.comm.group import Group
@@ -26,6 +27,14 @@ class Strategy(Part, Selector, Protocol):
         """Begin a new run, from worker 0's weights."""
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer: ...
+
+    def in_a_pass(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The tensors that autograd knows as those parameters."""
+
+    def clip(self, parameters: Sequence[torch.Tensor], most: float, order: float) -> torch.Tensor:
+        """Clip their gradient's norm, and return it from before."""
+
+    def update(self, optimizer: Optimizer) -> None: ...
 
     def first_micro_batch(self, batch: LocalBatch) -> int | None:
         """The number of the replica's first micro-batch. It may be None on the other workers."""

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from instep import shards
 from instep.comm.compression import KINDS
 from instep.data.loader import Loader
 from instep.errors import UsageError, whole_number
@@ -81,6 +82,11 @@ def _check_compress(compress: str | None) -> None:
 def make_strategy(
     sync: AllReduce | DiLoCo, world: World, state: ReplicaState, on_sums: OnSums
 ) -> Strategy:
+    if shards.has_shards(state.model):
+        # Imported here, since FSDP2 would slow the start of every other run.
+        from instep.parallel.sharded.strategy import ShardedStrategy
+
+        return ShardedStrategy(world, state, on_sums)
     if isinstance(sync, DiLoCo):
         return LocalSgdStrategy(world, state, on_sums, sync)
     return AllReduceStrategy(world, state, on_sums, sync.compress)

@@ -30,7 +30,9 @@ def subtrees(node: range, owned: range) -> list[range]:
 
 
 @lru_cache(maxsize=256)
-def subtrees_by_worker(leaves: int, workers: int) -> list[list[range]]:
+def subtrees_by_worker(leaves: int, workers: int, interleaved: bool = False) -> list[list[range]]:
+    if interleaved and workers > 1:
+        return [[range(i, i + 1) for i in range(rank, leaves, workers)] for rank in range(workers)]
     return [subtrees(range(leaves), plan.part(leaves, workers, rank)) for rank in range(workers)]
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import internals
 from instep.errors import UsageError
 from instep.parallel.replica import parameters_of
+from instep.parallel.strategy import Strategy
 from instep.step.losses import Trained
 
 #: The positions of some of the trainer's optimizers.
@@ -17,8 +17,10 @@ Choice = tuple[int, ...]
 
 
 class Optimizers:
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], strategy: Strategy
+    ) -> None:
+        self._model, self._optimizers, self._strategy = model, optimizers, strategy
         self._model_parameters = list(model.parameters())
         self.all: Choice = tuple(range(len(optimizers)))
         self._last_choice = self.all
@@ -63,15 +65,7 @@ class Optimizers:
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         if not self._ready:
             raise UsageError("Call clip_grad_norm between trainer.backward and trainer.update.")
-        parameters = self._trained[self._last_choice]
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        if not any(gradient.is_sparse for gradient in gradients):
-            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        norm = nn.utils.get_total_norm(values, norm_type)
-        for gradient in gradients:
-            gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
+        return self._strategy.clip(self._trained[self._last_choice], max_norm, norm_type)
 
     def discard(self, choice: Choice) -> None:
         """Leave nothing of a pass that failed."""
@@ -87,5 +81,5 @@ class Optimizers:
             raise UsageError("Call trainer.backward(batch) before each trainer.update().")
         for index in choice:
             if self._ready.pop(index):
-                internals.optimizer_step(self._optimizers[index])
+                self._strategy.update(self._optimizers[index])
         return choice

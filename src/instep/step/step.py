@@ -244,7 +244,10 @@ class Step:
             elif choice in self._restored:
                 reducer.load_state_dict(self._restored.pop(choice), self._own_states)
             ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
-            self._setups[choice] = _Setup(ids, dtype, self._make_loss(trained), reducer, buffers)
+            loss = self._make_loss(
+                trained._replace(parameters=self._strategy.in_a_pass(trained.parameters))
+            )
+            self._setups[choice] = _Setup(ids, dtype, loss, reducer, buffers)
         return self._setups[choice]
 
     def save(self, snapshot: Snapshot) -> None:

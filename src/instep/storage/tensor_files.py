@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from instep import internals
+from instep.memory import raw
 
 #: The dtypes of safetensors, by their names there.
 DTYPES = {
@@ -51,12 +52,6 @@ def is_storable(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_nested or value.is_meta:
         return False
     return value.layout == torch.strided and value.dtype in DTYPE_NAMES
-
-
-def raw(tensor: torch.Tensor) -> memoryview:
-    """Its elements in order. For a contiguous tensor on the CPU that is its own memory."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data
 
 
 def widest_first(types: Mapping[str, TensorType]) -> dict[str, TensorType]:

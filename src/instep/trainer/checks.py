@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from instep import shards
 from instep.checkpoint.run_state import CONFIG
 from instep.data import plan
 from instep.data.loader import Loader
@@ -35,9 +36,10 @@ def check_model(world: World, model: Any) -> None:
             )
     for name, parameter in model.named_parameters():
         if parameter.device != world.device:
+            call = "instep.shard(world, model)" if parameter.is_meta else "model.to(world.device)"
             raise UsageError(
                 f"{name} is on {parameter.device}, and this worker on {world.device}. Call "
-                "model.to(world.device) before making the optimizer."
+                f"{call} before making the optimizer."
             )
 
 
@@ -51,6 +53,11 @@ def check_optimizers(world: World, model: nn.Module, given: Any) -> list[Optimiz
                 f"{type(each).__name__} is not supported: a step gives one gradient. "
                 "Use another optimizer, such as Adam."
             )
+    if any(shards.REPLACED in vars(each) for each in parameters_of(optimizers)):
+        raise UsageError(
+            "The optimizer was made before instep.shard, so it holds parameters that the model no "
+            "longer has. Make it afterwards."
+        )
     if set(model.parameters()).isdisjoint(parameters_of(optimizers)):
         raise UsageError(
             "The optimizer holds none of the model's parameters. Make it from this model's "

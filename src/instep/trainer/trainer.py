@@ -1,7 +1,7 @@
 """`Trainer`: the user owns the loop, and this owns the step and the position in the data."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import weights
+from instep import shards, weights
 from instep.checkpoint.best import Best
 from instep.checkpoint.hyperparameters import Hyperparameters
 from instep.checkpoint.keep import Keep
@@ -25,6 +25,7 @@ from instep.evaluation import BatchFunction, Evaluation
 from instep.parallel.buffers import Rules, check_rules
 from instep.parallel.replica import ReplicaState
 from instep.parallel.requests import Requests, SaveSchedule
+from instep.parallel.sharded.limits import check_sharded
 from instep.parallel.sync import AllReduce, DiLoCo, make_strategy
 from instep.step.capture import CapturedLoss
 from instep.step.carried import CarriedState
@@ -125,6 +126,7 @@ class Trainer:
             raise UsageError("compile and capture each replace the pass by their own. Choose one.")
         keep = Keep.of(keep)
         optimizers = checks.check_optimizers(world, model, optimizer)
+        check_sharded(world, model, optimizers, sync, capture)
         state, buffers = state or {}, buffers or {}
         override = [override] if isinstance(override, str) else list(override)
         check_rules(model, buffers)
@@ -138,10 +140,12 @@ class Trainer:
         world.group.require_same("Trainer", facts | free_to_change | {"buffers": buffers})
 
         self.world, self.model, self.loader = world, model, loader
-        self._loss_fn, self._optimizers = loss_fn, Optimizers(model, optimizers)
+        self._loss_fn = loss_fn
         schedule = SaveSchedule(checkpoint_every, also_every=keep.every)
         user_state, self._best = UserState(world, model, state), Best(world, keep)
-        source = make_source(world, loader, True, min_samples=1 + checks.has_batch_norm(model))
+        # A sharded model's exact sum needs the micro-batches to finish in order.
+        in_turn = world.exact and shards.has_shards(model)
+        source = make_source(world, loader, True, 1 + checks.has_batch_norm(model), in_turn)
         self._folder = folder = RunFolder(world, run_dir)
         store = make_store(world, folder, keep)
         starting.choose_checkpoint(world, folder, rewind_to, start_from)
@@ -151,6 +155,7 @@ class Trainer:
         self._results = results = Results(world, model, folder, log, meter)
         self._held = held = ReplicaState(model, optimizers, mixed, buffers)
         self._strategy = strategy = make_strategy(sync, world, held, log.add_means)
+        self._optimizers = Optimizers(model, optimizers, strategy)
         self._requests = requests = Requests(world, strategy, schedule, store)
 
         def make_loss(trained: Trained) -> Loss:
@@ -282,10 +287,17 @@ class Trainer:
             self._loop.ask_to_save()
         return means
 
-    def predict(self, fn: BatchFunction, loader: Loader, model: nn.Module | None = None) -> Any:
+    def predict(
+        self,
+        fn: BatchFunction,
+        loader: Loader,
+        model: nn.Module | None = None,
+        *,
+        each: Callable[[Any], object] | None = None,
+    ) -> Any:
         """`instep.predict` of the replicas' average, or of worker 0's `model`."""
         with self._evaluating("predict", model) as evaluation:
-            return evaluation.predict(fn, loader)
+            return evaluation.predict(fn, loader, each)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""

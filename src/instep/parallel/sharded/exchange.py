@@ -1,0 +1,154 @@
+"""The gathers and reductions of sharded passes, for workers that need not do the same work.
+
+Every worker must join each of them, yet one may have fewer micro-batches, skip a layer, generate
+fewer tokens or fail. So before each, all say what they need next. The earliest need is met, with
+the shards of all, and the others ask again. A worker with nothing left keeps serving until none has
+a need. No pass is run for nothing, and the user's function is never called an extra time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from instep.comm.group import Group
+from instep.errors import MismatchError
+
+if TYPE_CHECKING:
+    from instep.parallel.sharded.units import Unit
+
+#: The attribute in which a model that `shard` was given holds its units, its own first.
+UNITS = "instep_units"
+_GATHER, _REDUCE, _NOTHING = range(3)
+_LAST = 2**62
+
+
+class _Need(NamedTuple):
+    """The least is met first, so a worker that is ahead waits, and later needs are shared again."""
+
+    wave: int
+    place: int
+    kind: int
+    unit: int
+    micro_batch: int = 0
+
+
+#: Takes a unit, each sending worker's micro-batch by rank, the earliest wave that any worker is
+#: still in, and this worker's gradients if it sends.
+Reduce = Callable[["Unit", Mapping[int, int], int, Any], None]
+
+
+def roots_in(model: nn.Module) -> list["Unit"]:
+    return [vars(module)[UNITS][0] for module in model.modules() if UNITS in vars(module)]
+
+
+def units_in(model: nn.Module) -> list["Unit"]:
+    return [unit for module in model.modules() for unit in vars(module).get(UNITS, ())]
+
+
+class Exchange:
+    """A job has one, for all its sharded models, since a pass may run several of them."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._needs = group, group.host_channel("shards")
+        self._units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
+        self._numbers = count()
+        self.is_open = False
+        #: How many micro-batches this worker has finished, and whether it is in a backward pass.
+        self.wave, self.is_backward = 0, False
+
+    def add(self, unit: "Unit") -> int:
+        self._units[number := next(self._numbers)] = unit
+        return number
+
+    def open(self, roots: list["Unit"], reduce: Reduce | None = None) -> None:
+        """Every worker must call it. Until `close`, what is in no other unit stays gathered."""
+        if self.is_open:  # The last passes were interrupted.
+            self._reset(failed=True)
+        self.is_open, self.wave, self.is_backward, self._reduce = True, 0, False, reduce
+        self._group.transport.before_call = self.serve_until_all_are_done
+        for root in roots:
+            root.module.unshard()
+
+    def close(self, failed: bool = False) -> None:
+        """Every worker must call it."""
+        self.serve_until_all_are_done()
+        self._reset(failed)
+
+    def abandon(self) -> None:
+        """Local. For an exception that the other workers are not told of."""
+        self._reset(failed=True)
+
+    def _reset(self, failed: bool) -> None:
+        self.is_open, self._reduce, self._group.transport.before_call = False, None, None
+        for unit in list(self._units.values()):
+            unit.release(failed)
+
+    def gather(self, unit: "Unit", mine: torch.Tensor, out: torch.Tensor) -> None:
+        if self.is_open:
+            self._until_met(self._need(_GATHER, unit), (mine, out))
+            return
+        # The script has called the model itself, which works if every worker does so alike.
+        call = "a call of the sharded model"
+        with self._group.call(call):
+            if len(set(self._group.gather(call, unit.number))) > 1:
+                raise MismatchError(
+                    "The workers run different parts of a sharded model. Outside trainer.step, "
+                    "evaluate and predict, every worker must call it with the same input."
+                )
+            unit.channel.all_gather(mine, out)
+
+    def reduce(self, unit: "Unit", micro_batch: int, gradients: Any) -> None:
+        self._until_met(self._need(_REDUCE, unit)._replace(micro_batch=micro_batch), gradients)
+
+    def serve_until_all_are_done(self) -> None:
+        self._until_met(_Need(_LAST, 0, _NOTHING, 0), None)
+
+    def _need(self, kind: int, unit: "Unit") -> _Need:
+        place = _LAST - unit.number if self.is_backward else unit.number
+        return _Need(self.wave, place, kind, unit.number)
+
+    def _until_met(self, mine: _Need, payload: Any) -> None:
+        told = torch.tensor(mine, device="cpu")
+        heard = told.new_empty(self._group.size, len(mine))
+        while True:
+            with self._group.calls("a sharded pass", shared=False), torch.no_grad():
+                self._needs.all_gather(told, heard.view(-1))
+                needs = list(map(_Need._make, heard.tolist()))
+                first = min(needs)
+                if first.kind == _NOTHING:
+                    return
+                asking = {
+                    rank: each.micro_batch
+                    for rank, each in enumerate(needs)
+                    if (each.kind, each.unit) == (first.kind, first.unit)
+                }
+                unit, is_mine = self._units[first.unit], self._group.index in asking
+                if first.kind == _GATHER:
+                    unit.channel.all_gather(*(payload if is_mine else (unit.packed(), None)))
+                else:
+                    assert self._reduce is not None
+                    self._reduce(unit, asking, first.wave, payload if is_mine else None)
+            if is_mine:
+                return
+
+
+@contextmanager
+def forward_passes(model: nn.Module) -> Iterator[None]:
+    """Every worker must enter the block, and may run the model as often as it likes there."""
+    roots = roots_in(model)
+    if not roots or roots[0].exchange.is_open:
+        yield
+        return
+    roots[0].exchange.open(roots)
+    try:
+        yield
+    except BaseException:
+        roots[0].exchange.abandon()
+        raise
+    # Not `failed`, but an exception that was caught inside leaves the same traces.
+    roots[0].exchange.close(failed=True)

@@ -1,0 +1,54 @@
+"""What a trainer refuses for a sharded model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from instep import shards
+from instep.errors import UsageError
+from instep.parallel.replica import parameters_of
+from instep.parallel.sharded.exchange import units_in
+from instep.parallel.sync import AllReduce
+from instep.world import World
+
+# Their updates take sums over a whole parameter, in an order that follows the shards.
+_ACROSS_ROWS = ("muon", "lamb", "lars", "shampoo")
+
+
+def check_sharded(
+    world: World, model: nn.Module, optimizers: Sequence[Optimizer], sync: Any, capture: bool
+) -> None:
+    known = {shard for unit in units_in(model) for shard in unit.shards}
+    held = [*model.parameters(), *parameters_of(optimizers)]
+    if any(shards.is_distributed(each) and each not in known for each in held):
+        raise UsageError(
+            "A parameter is a DTensor that is not one of the model's shards. Shard with "
+            "instep.shard and not fully_shard, and give Trainer one module with all that it trains."
+        )
+    sharded = [each for each in optimizers if not known.isdisjoint(parameters_of([each]))]
+    if known and (found := next(_unsupported(world, sharded, sync, capture), None)):
+        raise UsageError(f"A sharded model cannot be trained with {found}. Leave out one of them.")
+
+
+def _unsupported(
+    world: World, optimizers: Sequence[Optimizer], sync: Any, capture: bool
+) -> Iterator[str]:
+    if not isinstance(sync, AllReduce):
+        yield f"{type(sync).__name__}, whose replicas each hold a whole model"
+    if sync.compress:
+        yield "compress"
+    if capture:
+        yield "capture"
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        is_fused = any(group.get("fused") for group in optimizer.param_groups)
+        if name in ("SparseAdam", "Adafactor"):
+            yield f"{name}, which does not work on shards"
+        if is_fused and name in ("SGD", "Adagrad"):
+            yield f"fused {name}, which torch lacks for shards"
+        if is_fused and world.exact:
+            yield f"fused {name} in exact mode, as its bits follow a shard's size"
+        if name.lower() in _ACROSS_ROWS and world.exact:
+            yield f"{name} in exact mode, as it adds across rows"

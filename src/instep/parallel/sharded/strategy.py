@@ -1,0 +1,87 @@
+"""All-reduce's result for a sharded model: one replica, of which no worker holds all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from instep import shards
+from instep.parallel.all_reduce import AllReduceStrategy
+from instep.parallel.flat import Layout
+from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
+from instep.parallel.reducer import BufferSizes, Reducer
+from instep.parallel.replica import ReplicaState
+from instep.parallel.sharded.exchange import roots_in, units_in
+from instep.parallel.sharded.reducer import ShardedReducer
+from instep.parallel.strategy import OnSums
+from instep.world import World
+
+
+class ShardedStrategy(AllReduceStrategy):
+    def __init__(self, world: World, state: ReplicaState, on_sums: OnSums) -> None:
+        super().__init__(world, state, on_sums, compress=None)
+        self._roots = roots_in(state.model)
+        self._units = units_in(state.model)
+        self._unit_of = {shard: unit for unit in self._units for shard in unit.shards}
+
+    def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
+        def make_flat(whole: Sequence[torch.Tensor]) -> FlatReducer:
+            layout = Layout(whole, *buffers, self._state.sparse_parameters())
+            if self._exact:
+                return TreeReducer(self.replica, layout, interleaved=True)
+            return BucketReducer(self.replica, layout)
+
+        self._state.note_trained(parameters)
+        return ShardedReducer(
+            self.replica, self._roots, self._units, parameters, self._exact, make_flat
+        )
+
+    def in_a_pass(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        gathered: dict[Any, torch.Tensor] = {}
+        for unit in self._units:
+            for shard, whole in zip(unit.shards, unit.gathered, strict=True):
+                gathered[shard] = whole.requires_grad_(shard.requires_grad)
+        return [gathered.get(parameter, parameter) for parameter in parameters]
+
+    def clip(self, parameters: Sequence[torch.Tensor], most: float, order: float) -> torch.Tensor:
+        used = {each: each.grad for each in parameters if each.grad is not None}
+        if not used:
+            return torch.tensor(0.0)
+        order, call = float(order), "clip_grad_norm"
+        with self.replica.call(call):
+            own = [self._own_norm(index, *each, order) for index, each in enumerate(used.items())]
+            by_worker = self.replica.gather(call, torch.stack(own).cpu())
+        norms = []
+        for index, (parameter, gradient) in enumerate(used.items()):
+            unit = self._unit_of.get(parameter)
+            ranks = self._world.hosts[0] if unit and unit.mesh.across else range(self._world.size)
+            parts = torch.stack([by_worker[rank][index] for rank in (ranks if unit else [0])])
+            # In exact mode all but one are 0, and a sum keeps that one's bits.
+            norm = parts.sum() if self._exact else torch.linalg.vector_norm(parts, order)
+            norms.append(norm.to(gradient.device, gradient.dtype.to_real()))
+        total = nn.utils.get_total_norm(norms, order)
+        factor = (most / (total + 1e-6)).clamp(max=1.0)
+        for gradient in used.values():
+            shards.local(gradient).mul_(factor)
+        return total
+
+    def _own_norm(
+        self, index: int, parameter: torch.Tensor, gradient: torch.Tensor, order: float
+    ) -> torch.Tensor:
+        """Of this worker's rows. In exact mode, each worker in turn takes a whole gradient's."""
+        values: Any = shards.local(gradient)
+        if self._exact and parameter in self._unit_of:
+            mesh = self._unit_of[parameter].mesh
+            values = mesh.whole(gradient, wanted=index % mesh.group.size == mesh.group.index)
+        if values is None or not values.numel():
+            return torch.zeros((), dtype=torch.float64, device=gradient.device)
+        values = values.coalesce().values() if values.is_sparse else values
+        return torch.linalg.vector_norm(values, order).double()
+
+    def update(self, optimizer: Optimizer) -> None:
+        # An optimizer may put shards and whole parameters into one call.
+        with implicit_replication():
+            optimizer.step()
