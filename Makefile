@@ -28,6 +28,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.large step
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -106,15 +106,16 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if LINUX else 1)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(below: int = 32 << 20) -> None:
     """Have glibc reuse a step's memory, and not hand it to the kernel and fault it in again.
 
-    A user's own allocator settings are left as they are.
+    That is for blocks `below` this size, by default the most that glibc accepts. A user's own
+    allocator settings are left as they are.
     """
     chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not chosen:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc accepts.
+        libc.mallopt(_M_MMAP_THRESHOLD, below)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 

@@ -16,20 +16,21 @@ def wait_for_all() -> None:
 
 
 class BackgroundJob:
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, *work: Callable[[], None]) -> None:
         global _last
         wait_for_all()
         self.error: Exception | None = None
         self.seconds = 0.0
         # A daemon, since it may be waiting for a worker that has died.
-        _last = threading.Thread(target=self._run, args=[work], name="instep-save", daemon=True)
+        _last = threading.Thread(target=self._run, args=work, name="instep-save", daemon=True)
         self.thread = _last
         self.thread.start()
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def _run(self, *work: Callable[[], None]) -> None:
         began = time.monotonic()
         try:
-            work()
+            for stage in work:
+                stage()
         except Exception as error:
             self.error = error
         self.seconds = time.monotonic() - began

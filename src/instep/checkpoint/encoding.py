@@ -123,6 +123,8 @@ class Stored:
     tag: dict[str, Any]
     #: A shard. If it is set, only this worker's rows are read, and they are cut as that one is.
     like: Any = None
+    #: Its value will be copied and dropped, so it may stay in the file's own pages.
+    is_copied: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

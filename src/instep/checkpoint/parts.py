@@ -1,8 +1,10 @@
 """The checkpoint seam. Each part saves and loads its own state, and a store keeps the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import torch
 
 
 @dataclass
@@ -63,6 +65,9 @@ class Selector(Protocol):
 
 class CheckpointStore(Protocol):
     """Every worker must call `save`, `load` and `lock_if_unchanged`. Their errors are on all."""
+
+    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Local. Most of a checkpoint will be those tensors, so it may get ready for them."""
 
     def save(self, parts: Sequence[Part], wait: bool) -> None:
         """Add a checkpoint, which counts only once it is whole.

@@ -8,7 +8,7 @@ from instep.storage.tensor_files import TensorType
 
 # A piece is checked as a whole, so this bounds what a resume at another size reads in vain.
 PIECE_BYTES = 8 << 20
-# A file goes to an object store in one request, and its memory is freed once it is written.
+# A file goes to an object store in one request, which a failure repeats.
 FILE_BYTES = 64 << 20
 # Less than this is written again, so that one small damaged file cannot spoil every checkpoint.
 _LEAST_TO_SHARE = 256 << 10

@@ -1,9 +1,11 @@
 """Reading format 2: only the rows that are asked for, each checked against its checksum."""
 
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -59,13 +61,13 @@ class Reader:
 
     def fill(self, state: Any, reads: dict[str, list[_Read]], device: torch.device) -> Any:
         """`state`, with the value of each `Stored` in it. `reads` is the plan for those."""
-        tensors = {
-            stored: host_memory(*pieces.type_of(stored.type, _rows(stored)))
-            for stored in encoding.stored_in(state)
-        }
+        tensors = _Tensors()
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(lambda file: self._read(file, reads[file], tensors), reads))
-        values = {each: each.value(tensors[each], device, self._where) for each in tensors}
+        values = {
+            each: each.value(tensors.of(each), device, self._where)
+            for each in encoding.stored_in(state)
+        }
         return encoding.replace_leaves(
             state, lambda leaf: values[leaf] if isinstance(leaf, Stored) else leaf
         )
@@ -74,7 +76,7 @@ class Reader:
         """A part of the state, whole and on the CPU."""
         return self.fill(state, self.plan(encoding.stored_in(state), near), torch.device("cpu"))
 
-    def _read(self, file: str, reads: Sequence[_Read], tensors: dict[Stored, torch.Tensor]) -> None:
+    def _read(self, file: str, reads: Sequence[_Read], tensors: "_Tensors") -> None:
         name, stated = f"{CHECKPOINTS}/{file}", self.manifest["files"][file]
         size, header = self._folder.size(name), bytearray(stated["header_bytes"])
         is_there = size == stated["bytes"] and self._folder.read_into(
@@ -83,7 +85,8 @@ class Reader:
         if not is_there or checksum(header) != stated["xxh128"]:
             raise Damaged(file, MISSING if size is None else CHANGED)
         offsets = tensor_files.offsets_in(bytes(header))
-        buffers = [_buffer(read, tensors[read.stored]) for read in reads]
+        reads = self._map(file, reads, offsets, tensors)
+        buffers = [_buffer(read, tensors.of(read.stored)) for read in reads]
         spans = [
             (offsets[read.piece["key"]], raw(buffer))
             for read, buffer in zip(reads, buffers, strict=True)
@@ -96,8 +99,46 @@ class Reader:
             start, stop = read.piece["rows"]
             if start < read.rows.start or read.rows.stop < stop:
                 low, high = max(start, read.rows.start), min(stop, read.rows.stop)
-                into = tensors[read.stored][low - read.rows.start : high - read.rows.start]
+                into = tensors.of(read.stored)[low - read.rows.start : high - read.rows.start]
                 into.copy_(buffer[low - start : high - start])
+
+    def _map(
+        self, file: str, reads: Sequence[_Read], offsets: dict[str, int], tensors: "_Tensors"
+    ) -> list[_Read]:
+        """Take the tensors that lie whole in this file as they are. Returns the other reads."""
+        by_tensor = defaultdict(list)
+        for read in reads:
+            by_tensor[read.stored].append(read)
+        wanted = [each for each in by_tensor if each.is_copied and each.like is None]
+        memory = self._folder.mapped(f"{CHECKPOINTS}/{file}") if wanted else None
+        for stored in wanted if memory else ():
+            ends = [offsets[by_tensor[stored][0].piece["key"]]]
+            for piece, _, _ in by_tensor[stored]:
+                if offsets[piece["key"]] == ends[-1]:
+                    ends.append(
+                        ends[-1] + pieces.type_of(stored.type, range(*piece["rows"])).nbytes
+                    )
+            if memory and ends[-1] - ends[0] == stored.type.nbytes:
+                for read, (start, stop) in zip(by_tensor.pop(stored), pairwise(ends), strict=True):
+                    if checksum(memory[start:stop]) != read.piece["xxh128"]:
+                        raise Damaged(file, CHANGED)
+                whole = torch.frombuffer(memory[ends[0] : ends[-1]], dtype=stored.type.dtype)
+                tensors.made[stored] = whole.view(stored.shape)
+        return [read for left in by_tensor.values() for read in left]
+
+
+class _Tensors:
+    """The memory for each, made by whichever thread first needs it."""
+
+    def __init__(self) -> None:
+        self.made: dict[Stored, torch.Tensor] = {}
+        self._locks: dict[Stored, threading.Lock] = {}
+
+    def of(self, stored: Stored) -> torch.Tensor:
+        with self._locks.setdefault(stored, threading.Lock()):
+            if stored not in self.made:
+                self.made[stored] = host_memory(*pieces.type_of(stored.type, _rows(stored)))
+        return self.made[stored]
 
 
 def _rows(stored: Stored) -> range:

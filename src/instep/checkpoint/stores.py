@@ -1,18 +1,23 @@
 """The checkpoint stores: one for a run's folder, and one for a run that has none."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
+import torch
+
+from instep import shards
 from instep.checkpoint import background
 from instep.checkpoint.catalog import Catalog, name_of
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.parts import CheckpointStore, Part, Selector, Snapshot
 from instep.checkpoint.resuming import Resume
+from instep.checkpoint.staging import Staging
 from instep.checkpoint.writing import Draft, Writer, new_stem
 from instep.comm import failures
 from instep.errors import InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
+from instep.storage.tensor_files import is_storable
 from instep.world import World
 
 
@@ -23,6 +28,9 @@ def make_store(world: World, folder: RunFolder, keep: Keep) -> CheckpointStore:
 class NoStore:
     is_writing = has_failed = False
     seconds_writing = 0.0
+
+    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        pass
 
     def save(self, parts: Sequence[Part], wait: bool) -> None:
         pass
@@ -45,7 +53,7 @@ class FolderStore:
         self._catalog = Catalog(folder.files)
         self._writer = Writer(world.group.for_background(), folder, self._catalog, keep)
         self._job: background.BackgroundJob | None = None
-        self._serial, self.seconds_writing = 0, 0.0
+        self._serial, self.seconds_writing, self._staging = 0, 0.0, Staging()
 
     @property
     def is_writing(self) -> bool:
@@ -54,6 +62,12 @@ class FolderStore:
     @property
     def has_failed(self) -> bool:
         return self._job is not None and self._job.error is not None
+
+    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        share = 1 / len(self._folder.disk)
+        held = [each for each in tensors if is_storable(each)]
+        sizes = (shards.local(t).nbytes * (1 if shards.is_shard(t) else share) for t in held)
+        self._staging.prepare(int(sum(sizes)))
 
     def save(self, parts: Sequence[Part], wait: bool) -> None:
         self.wait()
@@ -78,12 +92,15 @@ class FolderStore:
         steps, self._serial = snapshot.shared["steps"], self._serial + 1
         described = {"steps": steps, "epoch": snapshot.shared["epoch"]}
         snapshot.manifest = described | {"pinned": self._keep.pins(steps)} | snapshot.manifest
-        draft.take(world.rank, self._folder.disk, len(set(outlines)) == 1, copies=not wait)
+        draft.take(
+            world.rank, self._folder.disk, len(set(outlines)) == 1, None if wait else self._staging
+        )
         names = name_of(self._serial, steps), new_stem(self._serial, tokens[0])
         write = partial(self._writer.write, draft, *names)
         if not wait:
-            self._job = background.BackgroundJob(write)
+            self._job = background.BackgroundJob(write, self._staging.finish)
             return
+        self._staging.release()  # The loop is ending, or has ended.
         with world.group.calls("checkpoint", unlimited=True):
             write()
 

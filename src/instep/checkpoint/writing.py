@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from instep.checkpoint.keep import Keep
 from instep.checkpoint.manifest import CHECKPOINTS, checksum
 from instep.checkpoint.parts import Snapshot
 from instep.checkpoint.pieces import Piece, Place
+from instep.checkpoint.staging import Staging
 from instep.comm.group import Group
 from instep.errors import CheckpointError, UsageError
-from instep.memory import host_memory, raw
+from instep.memory import raw
 from instep.storage import tensor_files
 from instep.storage.run_folder import RunFolder, on_all
 from instep.storage.tensor_files import TensorType
@@ -71,8 +73,8 @@ class Draft:
         self.outline = checksum(repr(self._alike).encode())
         self.held: list[_Rows] = []
 
-    def take(self, rank: int, disk: list[int], divides: bool, copies: bool) -> None:
-        """Keep this worker's rows. With `copies`, training may go on and change the tensors."""
+    def take(self, rank: int, disk: list[int], divides: bool, staging: Staging | None) -> None:
+        """Keep this worker's rows. As a copy in `staging`, so that training may go on."""
         alike = self._alike if divides else {}
         cuts = [(k, r) for k, t in alike.items() for r in pieces.cut(t, pieces.all_rows(t.shape))]
         sizes = [pieces.type_of(alike[name], rows).nbytes for name, rows in cuts]
@@ -80,7 +82,6 @@ class Draft:
         for (name, rows), owner in zip(cuts, pieces.owners(sizes, len(disk)), strict=True):
             if disk[owner] == rank:
                 mine[name].append(rows)
-        copied: dict[Any, torch.Tensor] = {}
         for document, encoder in self._encoders.items():
             for name, tensor in encoder.tensors.items():
                 whole, is_shard = TensorType.of(tensor), shards.is_shard(tensor)
@@ -97,9 +98,10 @@ class Draft:
                 for rows in spans:
                     first = rows.start - held.start
                     data = (values[first : first + len(rows)] if values.ndim else values).detach()
-                    data = _copy(data, copied) if copies else data
                     type_, alone = pieces.type_of(whole, rows), not is_divided and not is_shard
                     self.held.append(_Rows(document, name, section, rows, type_, data, alone))
+        if staging:
+            _copy(self.held, staging)
         # The live tensors, and any copies that the parts made, are not needed any more.
         self._encoders, self.snapshot.shared, self.snapshot.own = {}, {}, {}
 
@@ -110,12 +112,19 @@ def _entry(tensor: torch.Tensor) -> dict[str, Any]:
     return entry | {mark: True for mark in marks if marks[mark]} | {"pieces": []}
 
 
-def _copy(data: torch.Tensor, copied: dict[Any, torch.Tensor]) -> torch.Tensor:
+def _copy(held: Sequence[_Rows], staging: Staging) -> None:
     """Tied weights are copied once."""
-    key = data.data_ptr(), data.dtype, data.shape, data.stride(), data.is_conj(), data.is_neg()
-    if key not in copied:
-        copied[key] = host_memory(data.dtype, tuple(data.shape)).copy_(data)
-    return copied[key]
+    same: dict[Any, tuple[torch.Tensor, list[_Rows]]] = {}
+    for rows in held:
+        data = rows.data
+        assert data is not None
+        key = data.data_ptr(), rows.type, data.stride(), data.is_conj(), data.is_neg()
+        same.setdefault(key, (data, []))[1].append(rows)
+    copies = staging.tensors([TensorType.of(data) for data, _ in same.values()])
+    for (data, users), copy in zip(same.values(), copies, strict=True):
+        copy.copy_(data)
+        for rows in users:
+            rows.data = copy
 
 
 class _Written(NamedTuple):

@@ -114,32 +114,43 @@ class TorchChannel:
             whole = mine.new_empty(len(mine) * self.size) if out is None else out
             dist.all_gather_into_tensor(whole, mine, group=self._group)
             return
-        # As bytes, since gloo lacks some dtypes, and in slices, since it copies what it gathers.
-        sent, room = mine.view(torch.uint8), max(1 << 20, 4 * self._CHUNK // self.size)
-        for start in range(0, len(sent), room):
-            part = sent[start : start + room].cpu()
-            received = part.new_empty(self.size, len(part))
-            dist.all_gather(list(received), part, group=self._group)
-            if out is not None:
-                out.view(torch.uint8).view(self.size, -1)[:, start : start + room] = received
+        # Straight into place, since gloo's own gather goes through a copy.
+        sent = mine.view(torch.uint8).cpu()
+        is_direct = out is not None and out.is_cpu
+        whole = out if out is not None and is_direct else sent.new_empty(len(sent) * self.size)
+        received = whole.view(torch.uint8).view(self.size, -1).unbind()
+        self._swap(dict.fromkeys(range(self.size), sent), dict(enumerate(received)))
+        if received[self.index].data_ptr() != sent.data_ptr():
+            received[self.index].copy_(sent)
+        if out is not None and not is_direct:
+            out.view(torch.uint8).copy_(whole)
 
     def scatter(
         self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
     ) -> None:
         room = max(1 << 18, self._CHUNK // self.size)
-        device = torch.device("cpu") if self.name == "gloo" else like.device
         for start in range(0, len(like), room):
             length = min(room, len(like) - start)
-            outbox = like.new_empty(self.size, length if fill else 0)
+            outbox = like.new_empty(self.size if fill else 0, length)
             if fill:
                 fill(outbox, start)
-            received = like.new_empty(len(senders) * length, device=device)
-            arriving = [length * (member in senders) for member in range(self.size)]
-            leaving = [outbox.shape[1]] * self.size
-            sent = outbox.view(-1).to(device)
-            dist.all_to_all_single(received, sent, arriving, leaving, group=self._group)
-            self.bytes_sent += outbox[1:].nbytes
-            take(received.to(like.device).view(len(senders), length).unbind(), start)
+                self.bytes_sent += outbox[1:].nbytes
+            sent = outbox.cpu() if self.name == "gloo" else outbox
+            arriving = {each: sent.new_empty(length) for each in senders if each != self.index}
+            self._swap(dict(enumerate(sent)), arriving)
+            parts = (arriving[each] if each in arriving else outbox[each] for each in senders)
+            take([part.to(like.device) for part in parts], start)
+
+    def _swap(self, leaving: dict[int, torch.Tensor], arriving: dict[int, torch.Tensor]) -> None:
+        """Both are by member. This one's own entries are passed over."""
+        calls = [
+            dist.P2POp(call, tensor, group=self._group, group_peer=member)
+            for call, tensors in ((dist.irecv, arriving), (dist.isend, leaving))
+            for member, tensor in tensors.items()
+            if member != self.index
+        ]
+        for work in dist.batch_isend_irecv(calls) if calls else ():
+            work.wait()
 
     def all_to_all(
         self, outgoing: Tensors, rows: Sequence[int], row_shape: Sequence[int] | None = None

@@ -104,6 +104,8 @@ class ReplicaState:
         """Of a sharded parameter and its optimizer's state, only this worker's rows are read."""
         shared = restored.shared
         encoding.cut_like(shared["model"], weights.live_state_dict(self.model))
+        for stored in encoding.stored_in([shared["model"].get(name) for name in self._names]):
+            stored.is_copied = True
         for saved, groups in zip(shared["optimizers"], shared["thawing"]["groups"], strict=True):
             numbers = [number for group in groups for number in group]
             if max(numbers, default=0) < len(self.parameters):  # If not, `load` says so.

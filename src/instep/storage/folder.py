@@ -38,6 +38,9 @@ class Folder(Protocol):
     def read_into(self, name: str, spans: Sequence[Span]) -> bool:
         """False if the file is missing or too short."""
 
+    def mapped(self, name: str) -> memoryview | None:
+        """A file as memory that is read on use, if this kind of folder can do that."""
+
     def size(self, name: str) -> int | None: ...
 
     def sizes(self, name: str) -> dict[str, int]:

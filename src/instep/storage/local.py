@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import shutil
 import time
@@ -44,6 +45,11 @@ class LocalFolder:
         with files.reading(path), suppress(FileNotFoundError), path.open("rb") as file:
             return all(file.seek(at) == at and file.readinto(to) == len(to) for at, to in spans)
         return False
+
+    def mapped(self, name: str) -> memoryview | None:
+        with suppress(OSError, ValueError), (self._path / name).open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return None
 
     def size(self, name: str) -> int | None:
         with files.reading(self._path / name), suppress(FileNotFoundError, NotADirectoryError):

@@ -122,6 +122,9 @@ class ObjectFolder:
                 into[:] = data[offset - start : offset - start + len(into)]
         return True
 
+    def mapped(self, name: str) -> None:
+        return None
+
     def size(self, name: str) -> int | None:
         return self._unless_missing("read", name, self._store.size)
 

@@ -34,6 +34,12 @@ class Resumability:
         states = {f"state[{name!r}]": state_of(value) for name, value in self._state.items()}
         return found | {name: checksums.of_value(value) for name, value in states.items()}
 
+    def trained_state(self) -> Iterator[Any]:
+        """The parameters, and the values of the optimizers' state."""
+        yield from self._model.parameters()
+        for state in (state for each in self._optimizers for state in each.state.values()):
+            yield from state.values() if isinstance(state, dict) else ()
+
     def changed_since(self, before: Mapping[str, int]) -> list[str]:
         return [name for name, value in self.checksums().items() if before.get(name) != value]
 

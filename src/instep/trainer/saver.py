@@ -49,6 +49,7 @@ class Saver:
         self.best.note_progress(self.step.count)
         if not self._has_checked_schedulers and self.has_unsaved_steps:
             self._check_schedulers()
+            self.store.expect(self.resumability.trained_state())  # The optimizers have theirs now.
 
     def note_pause(self) -> None:
         """Local. The loop is left, so nothing may still be writing."""

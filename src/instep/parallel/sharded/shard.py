@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from instep import shards
+from instep import hardware, shards
 from instep.errors import UsageError
 from instep.memory import scratch
 from instep.parallel import drift
@@ -19,6 +19,7 @@ from instep.storage.run_folder import on_all
 from instep.world import World
 
 Model = TypeVar("Model", bound=nn.Module)
+_LARGE_MODEL = 256 << 20
 
 
 def shard(
@@ -64,6 +65,9 @@ def shard(
         size, index = mesh.group.size, mesh.group.index
         return shards.rows_of(len(tensor), size, index) if tensor in divided else None
 
+    if world.device.type == "cpu" and sum(each.nbytes for each in divided) >= _LARGE_MODEL:
+        # Gathered units leave holes in the heap that would add up to the whole model.
+        hardware.keep_freed_memory(below=1 << 20)
     values: filling.Values = {}
 
     def find_values() -> None:

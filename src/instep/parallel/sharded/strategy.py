@@ -16,6 +16,7 @@ from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.replica import ReplicaState
 from instep.parallel.sharded.exchange import roots_in, units_in
 from instep.parallel.sharded.reducer import ShardedReducer
+from instep.parallel.sharded.units import Unit
 from instep.parallel.strategy import OnSums
 from instep.world import World
 
@@ -25,7 +26,9 @@ class ShardedStrategy(AllReduceStrategy):
         super().__init__(world, state, on_sums, compress=None)
         self._roots = roots_in(state.model)
         self._units = units_in(state.model)
-        self._unit_of = {shard: unit for unit in self._units for shard in unit.shards}
+        self._unit_of: dict[torch.Tensor, Unit] = {
+            shard: unit for unit in self._units for shard in unit.shards
+        }
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
         def make_flat(whole: Sequence[torch.Tensor]) -> FlatReducer:

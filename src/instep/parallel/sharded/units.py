@@ -1,6 +1,7 @@
 """A module whose parameters FSDP2 gathers together, and how a model is divided into those."""
 
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from instep import checksums, internals, shards
 from instep.data import nested
 from instep.errors import UsageError
-from instep.memory import scratch
+from instep.memory import discard, reserve, scratch
 from instep.parallel.sharded.mesh import Mesh
 
 _WATCHED_CALLS = 2
@@ -71,6 +72,7 @@ class Unit:
         self.shards: list[nn.Parameter] = []
         self.gathered: list[nn.Parameter] = []
         self._is_priming, self._calls = True, 0
+        self._buffer: weakref.ref[torch.UntypedStorage] | None = None
         self._checksums: list[int] | None = None
         self._marker: torch.Tensor | None = None
 
@@ -140,11 +142,17 @@ class Unit:
     def allocate(
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        return scratch(dtype, size[0], device)
+        buffer = scratch(dtype, size[0], device)
+        self._buffer = weakref.ref(buffer.untyped_storage())
+        return buffer
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         if not self._is_priming:
             self.exchange.gather(self, input_tensor, output_tensor)
+            # FSDP2 would allocate these next, and faulting them in would outlast the gather.
+            for whole in self.gathered:
+                length = self.mesh.padded_length(whole) * self.mesh.group.size
+                reserve(whole, length * whole.itemsize)
         elif not torch.equal(input_tensor.view(torch.uint8), self.packed().view(torch.uint8)):
             raise UsageError(
                 f"torch {torch.__version__} lays out a gather of {self.name or 'the model'} in a "
@@ -167,6 +175,9 @@ class Unit:
 
     @torch.compiler.disable
     def _before_forward(self, _: nn.Module, arguments: Any, keywords: Any) -> Any:
+        # FSDP2 holds it until the next gather is done, for an overlap that a CPU does not have.
+        if self._buffer and (used := self._buffer()) is not None:
+            discard(used)
         self._calls += self.module.training
         is_watched = self.module.training and self._calls <= _WATCHED_CALLS
         self._checksums = checksums.of_tensors(self.gathered) if is_watched else None

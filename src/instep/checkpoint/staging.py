@@ -1,0 +1,70 @@
+"""The memory into which a worker copies its part of a snapshot."""
+
+import ctypes
+import mmap
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from instep.storage.tensor_files import TensorType
+
+_ALIGNMENT = 64
+_LEAST_TO_KEEP = 16 << 20
+
+
+class Staging:
+    """Getting new pages takes several times as long as the copy, so they are got ahead and kept.
+
+    Between two saves the kernel may take them back if it runs short.
+    """
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._filling: threading.Thread | None = None
+
+    def prepare(self, size: int) -> None:
+        """Get about that much in the background."""
+        if size >= _LEAST_TO_KEEP and self._memory is None:
+            self._memory = _new_memory(size)
+            self._filling = threading.Thread(target=_touch, args=[self._memory, size], daemon=True)
+            self._filling.start()
+
+    def tensors(self, types: Sequence[TensorType]) -> list[torch.Tensor]:
+        """They are valid until `finish`."""
+        sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in types]
+        if self._filling:
+            self._filling.join()
+        if sum(sizes) < _LEAST_TO_KEEP:
+            return [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in types]
+        if self._memory is None or len(self._memory) < sum(sizes):
+            self._memory = _new_memory(sum(sizes))
+        parts = torch.frombuffer(self._memory, dtype=torch.uint8, count=sum(sizes)).split(sizes)
+        pairs = zip(parts, types, strict=True)
+        return [part[: each.nbytes].view(each.dtype).view(each.shape) for part, each in pairs]
+
+    def finish(self) -> None:
+        _advise(self._memory, "MADV_FREE")
+
+    def release(self) -> None:
+        self._memory = None
+
+
+def _new_memory(size: int) -> mmap.mmap:
+    # Room to spare costs nothing until it is used.
+    memory = mmap.mmap(-1, size + size // 4 + _LEAST_TO_KEEP, mmap.MAP_PRIVATE)
+    _advise(memory, "MADV_HUGEPAGE")
+    _advise(memory, "MADV_DONTFORK")  # With loader processes, each page would be copied again.
+    return memory
+
+
+def _touch(memory: mmap.mmap, size: int) -> None:
+    ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(memory)), 0, size)
+    _advise(memory, "MADV_FREE")
+
+
+def _advise(memory: mmap.mmap | None, advice: str) -> None:
+    if memory is not None:
+        with suppress(AttributeError, OSError):  # Not every system has each.
+            memory.madvise(getattr(mmap, advice))
