@@ -240,9 +240,8 @@ def step(rounds: int) -> None:
         for name, (width, depth) in {"3.7 M": (256, 4), "26 M": (512, 8)}.items():
             times = instep.launch(_race, width, depth, rounds, workers=2)
             cells = [f"{median(times[each]) * 1e3:.0f}" for each in ("instep", "FSDP2")]
-            print(
-                f"| {name}, {link} | {' | '.join(cells)} | {_ratio(times['FSDP2'], times['instep'])} |"
-            )
+            cells.append(_ratio(times["FSDP2"], times["instep"]))
+            print(f"| {name}, {link} | {' | '.join(cells)} |")
 
 
 def main() -> None:

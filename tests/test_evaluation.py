@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import instep
 from tests.processes import error_on, on_all
-from tests.reference import OneByOne, cross_entropy, mlp, points, sgd
+from tests.reference import OneByOne, cross_entropy, mlp, points, sgd, sizes
 
 pytestmark = pytest.mark.warm
 
@@ -161,3 +161,24 @@ def test_a_nan_shows_in_its_own_metric_only():
 )
 def test_a_function_that_returns_the_wrong_thing(call, fn, words):
     assert words in error_on(1, lambda world: call(world, mlp(), fn, instep.Loader(points(7), 4)))
+
+
+@sizes
+def test_predict_hands_over_each_global_batch_as_it_comes(workers):
+    def work(world):
+        calls, handed = [], []
+
+        def fn(_, batch):
+            calls.append(len(handed))
+            return {"inputs": batch[0], "labels": batch[1].tolist()}
+
+        loader = instep.Loader(points(23), 7, micro_batch=2)
+        assert instep.predict(world, mlp(), fn, loader, each=handed.append) is None
+        assert not world.is_main or calls[-1] >= 2  # It did not wait for the end.
+        with pytest.raises(ZeroDivisionError):
+            instep.predict(world, mlp(), fn, loader, each=lambda _: 1 / 0)
+        return handed
+
+    handed, *others = on_all(workers, work)
+    assert [len(each["labels"]) for each in handed] == [7, 7, 7, 2] and not any(others)
+    assert torch.equal(torch.cat([each["inputs"] for each in handed]), points(23)[:][0])

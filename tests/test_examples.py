@@ -2,14 +2,17 @@
 
 import gzip
 import re
+import shutil
+import signal
 from importlib import import_module
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 import instep
-from tests.processes import on_all, rows, run, summary, under
+from tests.processes import Running, on_all, rows, run, saved_steps, summary, under, wait_until
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -136,3 +139,50 @@ def test_the_language_model_agrees_with_a_plain_loop(language_model):
     print(f"The weights moved by {moved:.1e}, and differ by {gaps}.")
     Path("plain.pt").unlink()
     assert max(gaps) < 2e-6 and moved > 1e-3
+
+
+def finetune(language_model, workers, *flags):
+    # Python's own reference manual, which every installation has.
+    Path("manual.txt").write_text(
+        "\n".join(list(topics.values())[:12]), "utf-8-sig", newline="\r\n"
+    )
+    flags = ["--model", language_model, "--out", "run", "--length", 32, *flags]
+    return Running(*under("instep", workers, EXAMPLES / "finetune.py", "manual.txt", *flags))
+
+
+@pytest.mark.timeout(600)
+def test_fine_tuning_on_two_shards_is_killed_ends_on_three_and_its_export_writes(language_model):
+    flags = ["--steps", 4, "--evaluate-every", 2]
+    first = finetune(language_model, 2, *flags)
+    wait_until(
+        lambda: 2 in saved_steps("run") or first.process.poll(), 300, lambda: first.output, 0.2
+    )
+    first.process.kill()
+    before = re.findall(r"held-out loss (\S+)", first.finish(-signal.SIGKILL))
+    output = finetune(language_model, 3, *flags).finish(seconds=300)
+    assert "resuming at step" in output and "instep: warning" not in output
+    assert summary("run")["metrics"]["loss"] < float(before[1]) < float(before[0]) - 0.1
+    assert summary("run")["workers"] == 3
+
+    def write():
+        import transformers
+
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            "run/export", output_loading_info=True
+        )
+        assert (
+            not any(found.values()) and instep.fingerprint(model) == summary("run")["fingerprint"]
+        )
+        writer = transformers.pipeline("text-generation", "run/export")
+        return writer("A function", max_new_tokens=12, do_sample=False)[0]["generated_text"]
+
+    assert len(instep.launch(write, workers=1).split()) > 6
+    shutil.rmtree("run")
+
+
+@pytest.mark.timeout(400)
+def test_fine_tuning_with_lora_exports_the_adapters_alone(language_model):
+    output = finetune(language_model, 2, "--steps", 3, "--lora", 2).finish(seconds=300)
+    before, after = map(float, re.findall(r"held-out loss (\S+)", output))
+    assert after < before and Path("run/adapters.safetensors").stat().st_size < 1e6
+    shutil.rmtree("run")

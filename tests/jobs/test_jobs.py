@@ -34,7 +34,7 @@ def test_toy_learns_under_torchrun_and_two_hosts_give_the_weights_of_two_workers
     flags = f"--nepochs 20 --out hosts -n 2 -w 1 --master 127.0.0.1:{free_port()}".split()
     for host in [Running(*INSTEP, "train", "toy", *flags, "-nr", index) for index in (1, 0)]:
         host.finish()
-    assert summary("hosts")["bytes_sent"] > 0 == summary(folder)["bytes_sent"]
+    assert summary("hosts")["bytes_sent"] > 0 and summary(folder)["bytes_sent"] > 0
     assert_close([torch.load("hosts/model.pt")], torch.load(folder / "model.pt"), 1e-6)
 
 

@@ -1,5 +1,8 @@
+import json
 import re
+import resource
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -92,3 +95,30 @@ def test_an_ended_and_an_unfinished_run_share_the_rows_of_their_results():
 def test_another_folder_is_refused():
     Path("photos").mkdir()
     assert "not a run's folder" in run(*INSTEP, "report", "photos", status=2)
+
+
+def test_huge_values_and_hundreds_of_names_make_a_small_page():
+    Path("run").mkdir()
+    with open("run/metrics.jsonl", "w") as log:
+        for step in range(1, 400):
+            row = {"step": step, "loss": (-1) ** step * 1.7e308, "beyond": 10**400}
+            row |= {f"<i>{number}": step * number for number in range(300)}
+            print(json.dumps(row | {"z": 1e308, "zero": 0}), file=log)
+    with warnings.catch_warnings(action="error"):
+        shown = Path(page.write(["run"])).read_text()
+    assert len(shown) < 1.5e6 and "in units of 1e+308" in shown and "<i>" not in shown
+    assert all(f"&lt;i&gt;{number}<" in shown for number in range(300))
+    assert "nan" not in re.findall(r"[a-z]+", shown)
+
+
+def test_a_report_that_cannot_be_written_leaves_the_old_one():
+    def work():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        page.write(["run"])
+
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 1}\n')
+    old = Path(page.write(["run"])).read_bytes()
+    with pytest.raises(instep.CheckpointError, match=r"report\.html: File too large"):
+        instep.launch(work, workers=1)
+    assert Path("run/report.html").read_bytes() == old and len(list(Path("run").iterdir())) == 2

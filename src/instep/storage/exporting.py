@@ -38,13 +38,7 @@ def write(folder: Folder, name: str, described: Described, fetch: Fetch) -> None
         if _is_safetensors(name):
             _write_safetensors(file, described, fetch)
         elif unread := order(name, described):
-            # `write_torch` describes every tensor itself, so it takes those in memory too.
-            types = {
-                k: TensorType.of(v) for k, v in described.items() if tensor_files.is_storable(v)
-            }
-            names = [key for key in described if key in types or key in set(unread)]
-            tensors = (described[key] if key in types else fetch(key) for key in names)
-            tensor_files.write_torch(file, {**described, **types}, tensors)
+            tensor_files.write_torch(file, described, map(fetch, unread))
         else:
             tensor_files.save_torch(file, dict(described))
 

@@ -4,6 +4,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from io import BytesIO
 from typing import IO, Any, NamedTuple
 
@@ -88,34 +89,48 @@ def write_safetensors(
 
 def write_torch(file: IO[bytes], state: Mapping[str, Any], tensors: Iterable[torch.Tensor]) -> None:
     """A file for `torch.load`. Each `TensorType` in `state` stands for the next of `tensors`."""
-    types = {name: each for name, each in state.items() if isinstance(each, TensorType)}
-    numbered = {name: _Numbered(number, types[name]) for number, name in enumerate(types)}
-    _Pickler(index := BytesIO(), protocol=2).dump({**state, **numbered})
+    (pickler := _Pickler(index := BytesIO())).dump(
+        {k: _Unread(v) if isinstance(v, TensorType) else v for k, v in state.items()}
+    )
+    awaited = iter(tensors)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("model/data.pkl", index.getvalue())
         archive.writestr("model/byteorder", "little")
-        for number, tensor in enumerate(tensors):
+        for number, held in enumerate(pickler.contents):
             with archive.open(f"model/data/{number}", "w", force_zip64=True) as entry:
-                entry.write(raw(tensor))
+                entry.write(raw(next(awaited) if held is None else held))
         archive.writestr("model/version", "3\n")
 
 
+@dataclass(eq=False)
+class _Unread:
+    type: TensorType
+
+
+@dataclass(eq=False)
 class _Storage:
-    def __init__(self, number: int, nbytes: int) -> None:
-        self.key = ("storage", torch.UntypedStorage, str(number), "cpu", nbytes)
-
-
-class _Numbered:
-    def __init__(self, number: int, type_: TensorType) -> None:
-        self._storage, self._type = _Storage(number, type_.nbytes), type_
-
-    def __reduce__(self) -> Any:
-        return internals.pickled_tensor(self._storage, self._type.dtype, self._type.shape)
+    number: int
+    nbytes: int
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=2)
+        #: For each storage its tensor, or None for one that is still to come.
+        self.contents: list[torch.Tensor | None] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if not isinstance(value, _Unread) and (not is_dense or value.is_quantized):
+            return NotImplemented
+        type_ = TensorType.of(value) if is_dense else value.type
+        self.contents.append(value if is_dense else None)
+        return internals.pickled_tensor(_Storage(len(self.contents) - 1, type_.nbytes), *type_)
+
     def persistent_id(self, value: Any) -> Any:
-        return value.key if isinstance(value, _Storage) else None
+        if isinstance(value, _Storage):
+            return "storage", torch.UntypedStorage, str(value.number), "cpu", value.nbytes
+        return None
 
 
 def save_torch(file: IO[bytes], value: Any) -> None:

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
@@ -43,7 +44,7 @@ def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | No
     for stream, path in enumerate([Path(os.devnull), orders.errors], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     RecordingTrainer.orders = orders
-    vars(instep)["Trainer"] = RecordingTrainer
+    vars(instep).update(Trainer=RecordingTrainer, shard=_without_sharding)
     try:
         script()
     except SystemExit as stop:
@@ -57,6 +58,12 @@ def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | No
     at_exit.forget(str(orders.run_dir))
     background.wait_for_all()
     return None if RecordingTrainer.first is None else RecordingTrainer.first.conclude()
+
+
+def _without_sharding(*arguments: Any, **options: Any) -> nn.Module:
+    """The checks compare whole tensors, and run parts of a batch on one worker."""
+    RecordingTrainer.skipped_sharding = True
+    return import_module("instep.parallel.sharded.shard").fill_whole(*arguments, **options)
 
 
 class _ShortEpochs:
@@ -78,6 +85,7 @@ class RecordingTrainer(Trainer):
     orders: Orders
     record: Record
     first: "RecordingTrainer | None" = None
+    skipped_sharding = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if self.first is not None:
@@ -87,6 +95,8 @@ class RecordingTrainer(Trainer):
         given.apply_defaults()
         values, self.record = given.arguments, Record()
         world, sync, run_dir = values["world"], values["sync"], values["run_dir"]
+        if self.skipped_sharding:
+            self.record.unchecked.append("sharding, since every worker held the whole model here")
         checks.check_model(world, values["model"])
         values["loader"] = self._with_a_fixed_split(values["loader"], values["model"], sync)
         torch.set_num_threads(1)

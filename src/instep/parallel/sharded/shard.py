@@ -68,15 +68,7 @@ def shard(
     if world.device.type == "cpu" and sum(each.nbytes for each in divided) >= _LARGE_MODEL:
         # Gathered units leave holes in the heap that would add up to the whole model.
         hardware.keep_freed_memory(below=1 << 20)
-    values: filling.Values = {}
-
-    def find_values() -> None:
-        if weights is not None:
-            values.update(filling.read(world, model, weights, rows))
-        values.update(filling.initialise(world, model, modules, values, rows))
-
-    drift.take_first_where_different(world.group, model, "shard")
-    on_all(world.group, "shard", find_values)
+    values = _first_values(world, model, modules, weights, rows)
     made = [Unit(name, module, mesh) for name, module in found.items()]
     for unit in reversed(made):
         for module in modules[unit.name]:
@@ -88,6 +80,43 @@ def shard(
         unit.prime()
     vars(model)[UNITS] = made
     return model
+
+
+def fill_whole(
+    world: World,
+    model: Model,
+    units: type[nn.Module] | Sequence[type[nn.Module]] = (),
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    per_host: bool = False,
+    reshard: bool = True,
+) -> Model:
+    """`shard`, but every worker keeps all rows. It has the same values."""
+    found = find_units(model, _check(world, model, units))
+    modules = {name: own_modules(unit, list(found.values())) for name, unit in found.items()}
+    values = _first_values(world, model, modules, weights, lambda _: None)
+    for tensor in filling.names_of(model):
+        _place(tensor, values.pop(tensor, None), None, world.device)
+    return model
+
+
+def _first_values(
+    world: World,
+    model: nn.Module,
+    modules: dict[str, list[nn.Module]],
+    weights: str | os.PathLike[str] | None,
+    rows: filling.Rows,
+) -> filling.Values:
+    values: filling.Values = {}
+
+    def find() -> None:
+        if weights is not None:
+            values.update(filling.read(world, model, weights, rows))
+        values.update(filling.initialise(world, model, modules, values, rows))
+
+    drift.take_first_where_different(world.group, model, "shard")
+    on_all(world.group, "shard", find)
+    return values
 
 
 def _place(
