@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep import carry, means, rng
+from instep import carry, means, rng, shards
 from instep.comm import failures
 from instep.data import nested
 from instep.data.loader import Loader, require_loader
@@ -73,6 +73,7 @@ class _Tally:
     is_sum: bool = False
 
     def add(self, value: Any, name: str, samples: int) -> None:
+        shards.refuse(f"The metric {name!r}", value)
         if isinstance(value, torch.Tensor) and value.dim():
             total, count = float(value.sum(dtype=torch.float64)), Fraction(value.numel())
             times = Fraction(1)

@@ -33,6 +33,17 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def stamp_of_shard(shard: Any) -> tuple[Any, Any]:
+    """Two objects, of which an assignment to `.data` replaces the first alone."""
+    return shard.untyped_storage(), shard._local_tensor
+
+
+def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """What `register_hook` has added to one, and adds later, runs for the other too."""
+    if source._backward_hooks is not None and source._backward_hooks is not target._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
 def reset_method(module: nn.Module) -> Any:
     """What initialises a module's tensors, or None. torch's attention layers hide theirs."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

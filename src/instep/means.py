@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from instep import shards
 from instep.errors import UsageError
 
 Count = float | torch.Tensor
@@ -105,6 +106,7 @@ def add_to(sums: Sums, name: str, total: float, count: float) -> None:
 
 
 def _as_float(name: str, value: Any) -> torch.Tensor:
+    shards.refuse(name, value)
     if isinstance(value, Real | np.number | np.bool_ | np.ndarray):
         return torch.tensor(value, dtype=torch.float64)
     if not isinstance(value, torch.Tensor):

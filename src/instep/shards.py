@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from instep.errors import UsageError
+
 #: Takes a shard, the call's name, and whether this worker wants the result.
 Gather = Callable[[Any, str, bool], torch.Tensor | None]
 #: For each device mesh that `shard` has made.
@@ -62,3 +64,13 @@ def whole(tensor: Any, call: str, wanted: bool = True) -> torch.Tensor | None:
         return gathers[tensor.device_mesh](tensor, call, wanted)
     tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
     return tensor if wanted else None
+
+
+def refuse(what: str, value: Any) -> None:
+    """For a value that is about to be read as a number."""
+    if is_distributed(value):
+        raise UsageError(
+            f"{what} comes from a shard, so it may cover only this worker's rows. A unit's "
+            "parameters are whole only within that unit's own forward. Outside a pass, every "
+            "worker may call a shard's full_tensor()."
+        )

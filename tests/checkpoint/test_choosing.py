@@ -13,6 +13,7 @@ import instep
 from instep.cli import main
 from instep.report import page
 from tests import exact_model
+from tests.checkpoint.test_stores import flip, largest_file
 from tests.processes import (
     contents,
     error_on,
@@ -233,3 +234,75 @@ def test_a_failed_export_is_raised_on_all_and_leaves_the_old_file():
     assert (
         instep.fingerprint(model) == fingerprint and Path("old.safetensors").read_text() == "kept"
     )
+
+
+def scored(world, **options):
+    model, loader = mlp(), instep.Loader(points(24), 6)
+    options = {"run_dir": "run", "keep": instep.Keep(lowest="score"), "progress": False} | options
+    trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, **options)
+    return trainer, lambda score, on=loader: trainer.evaluate(lambda *_: {"score": score}, on)
+
+
+def test_after_the_loop_only_the_same_data_and_model_can_be_the_best():
+    def work(world):
+        trainer, evaluate = scored(world)
+        for epochs, score in enumerate([5, 3, 4], 1):
+            train(trainer, epochs)
+            evaluate(score)
+        evaluate(1, instep.Loader(points(24), 6))
+        trainer.model.load_state_dict(instep.SavedRun("run").weights("best"))
+        evaluate(2)
+
+    on_all(2, work)
+    run = instep.SavedRun("run")
+    assert run.checkpoint("best").best["value"] == 3 and not summary("run")["warnings"]
+    assert_close([run.weights()], torch.load("run/model.pt"), 0)
+
+
+def test_a_best_after_finish_is_kept_and_a_run_can_go_on_from_it():
+    def stopped_early(world):
+        trainer, evaluate = scored(world)
+        for epoch in trainer.epochs(9):
+            for batch in epoch:
+                trainer.step(batch)
+                if trainer.steps == 6:
+                    trainer.finish()
+            evaluate(-trainer.steps)
+
+    on_all(2, stopped_early)
+    assert instep.SavedRun("run").checkpoint("best").best["value"] == -6
+    for options in ({"run_dir": "new", "start_from": "run"}, {}):
+        for _ in range(2):
+            on_all(
+                1, lambda world, more=options: train(scored(world, rewind_to="best", **more)[0], 3)
+            )
+    assert summary("run")["steps"] == summary("new")["steps"] == 12
+
+
+def test_a_step_to_keep_is_saved_even_if_the_loop_paused_there():
+    def work(world):
+        trainer, _ = scored(world, keep=instep.Keep(1, every=3))
+        for epoch in trainer.epochs(2):
+            for batch in epoch:
+                trainer.step(batch)
+                if trainer.steps == 3:
+                    break
+            break
+        train(trainer, 2)
+
+    on_all(2, work)
+    assert saved_steps("run") == [3, 6, 8]
+
+
+def test_a_checkpoint_that_a_resume_would_refuse_is_not_gone_back_to_or_forked():
+    def refusal(folder, **options):
+        return error_on(1, lambda world: exact_model.train(world, folder, **options), exact=True)
+
+    training(epochs=1, checkpoint_every=1)
+    before = contents("run")
+    assert "holds another run" in refusal("run", rewind_to=2, config={"new": 1})
+    assert "holds another run" in refusal("new", start_from="run", config={"new": 1})
+    assert contents("run") == before and not contents("new")
+    flip(largest_file(instep.SavedRun("run").checkpoint(2)), -9)
+    assert "is damaged" in refusal("run", rewind_to=2) and saved_steps("run") == [2, 3, 4]
+    assert not Path("run/checkpoints/rewinds.json").exists()

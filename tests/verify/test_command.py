@@ -163,3 +163,14 @@ def test_every_job_passes(command, verified):
     )
     assert passed and "two uneven parts" in answer.partition("Not checked:")[0], answer
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_a_sharded_script_is_checked_with_a_whole_model(verified):
+    Path("script.py").write_text(
+        "import instep\nfrom tests import transformer\ntransformer.train(instep.init(), 'run')"
+    )
+    passed, answer = verified("script.py")
+    checked, _, unchecked = answer.partition("Not checked:")
+    assert passed and "a resume" in checked and "uneven parts" in checked, answer
+    assert "sharding" in unchecked

@@ -23,14 +23,26 @@ class Best:
         self._record: dict[str, Any] | None = None
         #: The training may change the model, or swap it back, before the loop next saves.
         self._weights: dict[str, Any] | None = None
-        self._is_saved = self._was_measured = False
+        self._is_saved = self._was_measured = self._has_evaluated = False
+        self._data: Any = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._metric is not None
 
     def consider_evaluation(
-        self, logged: Mapping[str, float], model: nn.Module, steps: int
+        self, logged: Mapping[str, float], model: nn.Module, steps: int, data: Any, in_loop: bool
     ) -> bool:
-        """`logged` has the names of the metrics log. Returns whether it is the best so far."""
+        """`logged` has the names of the metrics log. Returns whether it is the best so far.
+
+        After the loop a script often evaluates on other `data`, a test set, which does not count.
+        """
         value = logged.get(self._metric or "", logged.get(f"eval/{self._metric}"))
-        return value is not None and self.consider(value, model, steps)
+        self._has_evaluated = True
+        if value is None or not (in_loop or self._record is None or data is self._data):
+            return False
+        self._data = data
+        return self.consider(value, model, steps)
 
     def consider(self, value: float, model: nn.Module, steps: int) -> bool:
         if self._metric is None:
@@ -59,7 +71,7 @@ class Best:
             self._weights = None
 
     def check_was_measured(self) -> None:
-        if self._metric and not self._was_measured and not self._record:
+        if self._metric and self._has_evaluated and not self._was_measured and not self._record:
             self._world.warn(
                 "best",
                 f"no checkpoint is kept as the best, since no trainer.evaluate gave "

@@ -40,8 +40,8 @@ class Rewind(NamedTuple):
 
     to: int
     last: int
-    #: The copy of the metrics log from before.
-    log: str
+    #: The copy of the metrics log from before. The start of a fork has none.
+    log: str | None
     #: The `rewind_to` of the script that did it.
     asked: int | str | None = None
 
@@ -143,7 +143,7 @@ class Catalog:
                 name = f"{CHECKPOINTS}/{entry.name}"
                 self._folder.rename(name, f"{name}.damaged")
             listing = self.list()
-        current, targets = listing.current, {each.to for each in listing.rewinds}
+        current, targets = listing.current, {each.to for each in listing.rewinds if each.log}
         pinned = {e.steps: e for e in reversed(current) if self.manifest(e).get("pinned")}
         protected = [*pinned.values(), *(entry for entry in current if entry.serial in targets)]
         gone = superfluous(current, keep.last, filter(None, [*protected, self.best(current)]))

@@ -4,7 +4,8 @@ from itertools import count
 
 from instep.checkpoint import format1, manifest
 from instep.checkpoint.catalog import Catalog, Entry, Listing, Rewind, is_current
-from instep.checkpoint.manifest import CHECKPOINTS
+from instep.checkpoint.manifest import CHECKPOINTS, Damaged
+from instep.checkpoint.reading import Reader
 from instep.errors import CheckpointError, UsageError
 from instep.storage.folder import Folder
 from instep.storage.logs import METRICS, Logs, length_before
@@ -38,7 +39,7 @@ def rewind(folder: Folder, entry: Entry, asked: Which = None) -> None:
     """The next resume starts from `entry`. No checkpoint is removed, and none is copied."""
     catalog, logs = Catalog(folder), Logs(folder)
     listing = catalog.list()
-    _files_of(folder, listing, entry)
+    _whole_files(folder, listing, entry)
     log = _log_up_to(folder, listing, entry)
     number = next(n for n in count(1) if folder.size(f"metrics-abandoned-{n}.jsonl") is None)
     aside = f"metrics-abandoned-{number}.jsonl"
@@ -55,10 +56,10 @@ def rewind(folder: Folder, entry: Entry, asked: Which = None) -> None:
     logs.upload()
 
 
-def fork(source: Folder, entry: Entry, target: Folder) -> None:
+def fork(source: Folder, entry: Entry, target: Folder, asked: Which = None) -> None:
     """The new run has copies of the files, so the old one may go on or be deleted."""
     listing, logs = Catalog(source).list(), Logs(target)
-    *files, commit = _files_of(source, listing, entry)
+    *files, commit = _whole_files(source, listing, entry)
     is_format_1 = len(files) == len(format1.FILES) - 1 and files[0].startswith(entry.name)
 
     def read(name: str) -> bytes:
@@ -75,22 +76,29 @@ def fork(source: Folder, entry: Entry, target: Folder) -> None:
         target.write(f"{CHECKPOINTS}/{name}", read(name))
     if not is_format_1:
         target.add_folder(f"{CHECKPOINTS}/{entry.name}", manifest.NAME, read(commit))
+    Catalog(target).set_rewinds([Rewind(entry.serial, entry.serial, None, asked)])
 
 
-def _files_of(folder: Folder, listing: Listing, entry: Entry) -> list[str]:
-    """Those on this disk, with the manifest last."""
+def _whole_files(folder: Folder, listing: Listing, entry: Entry) -> list[str]:
+    """Those on this disk, with the manifest last, once they have matched their checksums."""
     catalog = Catalog(folder)
-    if not (described := catalog.manifest(entry)):
-        raise CheckpointError(f"{catalog.where(entry)} is damaged. Choose another checkpoint.")
-    if described["format"] == 1:
-        return [f"{entry.name}/{name}" for name in format1.FILES]
-    present = [name for name in described["files"] if name in listing.sizes]
-    return [*present, f"{entry.name}/{manifest.NAME}"]
+    try:
+        if (described := catalog.read_manifest(entry))["format"] == 1:
+            format1.read(folder, entry.name)
+            return [f"{entry.name}/{name}" for name in format1.FILES]
+        is_alone = described.get("disks", 1) == 1
+        files = [name for name in described["files"] if is_alone or name in listing.sizes]
+        Reader(folder, described, catalog.where(entry)).verify(files)
+    except Damaged as damage:
+        raise CheckpointError(
+            f"The checkpoint {catalog.where(entry)} is damaged ({damage}). Choose another."
+        ) from None
+    return [*files, f"{entry.name}/{manifest.NAME}"]
 
 
 def _log_up_to(folder: Folder, listing: Listing, entry: Entry) -> bytes:
     name = METRICS
     if not is_current(entry.serial, listing.rewinds):
-        name = next(each.log for each in listing.rewinds if each.last >= entry.serial)
+        name = next(each.log for each in listing.rewinds if each.log and each.last >= entry.serial)
     log = folder.read(name) or b""
     return log[: length_before(log, entry.steps + 1)]

@@ -76,6 +76,16 @@ class Reader:
         """A part of the state, whole and on the CPU."""
         return self.fill(state, self.plan(encoding.stored_in(state), near), torch.device("cpu"))
 
+    def verify(self, files: Container[str]) -> None:
+        """Check every piece in those files, with one in memory at a time."""
+        for document in map(self.document, [self.manifest["shared"], *self.manifest["own"]]):
+            for name, entry in document["tensors"].items():
+                for piece in (each for each in entry["pieces"] if each["file"] in files):
+                    rows, stored = range(*piece["rows"]), Stored(entry, {"$tensor": name})
+                    tensors = _Tensors()
+                    tensors.made[stored] = host_memory(*pieces.type_of(stored.type, rows))
+                    self._read(piece["file"], [_Read(piece, stored, rows)], tensors)
+
     def _read(self, file: str, reads: Sequence[_Read], tensors: "_Tensors") -> None:
         name, stated = f"{CHECKPOINTS}/{file}", self.manifest["files"][file]
         size, header = self._folder.size(name), bytearray(stated["header_bytes"])

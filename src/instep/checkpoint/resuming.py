@@ -53,6 +53,8 @@ class Resume:
                     damages.append(damage)
                 else:
                     self._catch_up(entry)
+                    if self.rewinds and self.rewinds[-1][:2] == (entry.serial, self.last_serial):
+                        restored.shared["finished"] = False  # It was chosen to go on from.
                     return restored
             where, first = self._catalog.where(entry), first or damages[0]
             self._world.note(

@@ -39,25 +39,25 @@ class Settings:
         snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
 
     def select(self, restored: Restored) -> None:
-        self._changes(restored)
+        self.changes(restored.manifest, restored.run)
 
-    def _changes(self, restored: Restored) -> list[tuple[str, Any, Any]]:
+    def changes(self, manifest: Mapping[str, Any], run: str) -> list[tuple[str, Any, Any]]:
         """Those of `config` that are allowed. Any other is an error."""
-        facts, changes = dict(restored.manifest["facts"]), []
+        facts, changes = dict(manifest["facts"]), []
         for name in {**facts, **self._facts} if self._config_may_change else ():
             if name.startswith(CONFIG) and facts.get(name) != self._facts.get(name):
                 changes.append((name, facts.pop(name, None), self._facts.get(name)))
                 facts |= {name: self._facts[name]} if name in self._facts else {}
         if found := first_difference(facts, self._facts):
             raise CheckpointError(
-                f"{restored.run} holds another run: {found[0]} was {found[1]} and is "
+                f"{run} holds another run: {found[0]} was {found[1]} and is "
                 f"now {found[2]}. Change that back, or give this run a folder of its own."
             )
         return changes
 
     def load(self, restored: Restored) -> None:
         self._world.note(f"resuming at step {restored.manifest['steps']} from {restored.path}")
-        for change in self._changes(restored):
+        for change in self.changes(restored.manifest, restored.run):
             self._on_change(*change)
         before, now = restored.manifest["arithmetic"], self._world.arithmetic()
         if self._world.exact and before != now:

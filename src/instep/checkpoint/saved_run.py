@@ -96,7 +96,7 @@ class SavedRun:
     def fork(self, run_dir: Location, which: Which | Checkpoint = None) -> "SavedRun":
         """Make a new run in `run_dir`, which goes on from that checkpoint."""
         entry, new = self._find(which), open_folder(run_dir)
-        if Catalog(new).list().last_serial or new.read("summary.json"):
+        if Catalog(new).list().entries or new.read("summary.json"):
             raise UsageError(f"{new.location} holds a run already. Give a new folder.")
         new.create()
         with _locked(new):
@@ -134,13 +134,13 @@ class SavedRun:
             ) from None
 
 
-def locate(checkpoint: Location) -> tuple[Folder, Entry]:
-    """From the path of a checkpoint, or of a run for its newest."""
+def locate(checkpoint: Location, which: Which) -> tuple[Folder, Entry]:
+    """From the path of a checkpoint, or of a run and `which` of its own."""
     run, found, name = os.fspath(checkpoint).rstrip("/").rpartition(f"/{CHECKPOINTS}/")
     is_checkpoint = found and "-step-" in name and "/" not in name
     folder = open_folder(run if is_checkpoint else checkpoint)
     catalog = Catalog(folder)
-    return folder, history.find(folder, catalog, catalog.list(), name if is_checkpoint else None)
+    return folder, history.find(folder, catalog, catalog.list(), name if is_checkpoint else which)
 
 
 @contextmanager

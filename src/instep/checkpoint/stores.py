@@ -91,6 +91,7 @@ class FolderStore:
         assert draft is not None
         steps, self._serial = snapshot.shared["steps"], self._serial + 1
         described = {"steps": steps, "epoch": snapshot.shared["epoch"]}
+        described["disks"] = len(self._folder.disks)
         snapshot.manifest = described | {"pinned": self._keep.pins(steps)} | snapshot.manifest
         draft.take(
             world.rank, self._folder.disk, len(set(outlines)) == 1, None if wait else self._staging

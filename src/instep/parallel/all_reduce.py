@@ -44,7 +44,7 @@ class AllReduceStrategy(WholeModel):
     def end_pass(self, sums: Sums, count: float) -> None:
         self._on_sums(sums)
 
-    def end_failed_pass(self) -> bool:
+    def end_failed_pass(self, error: Exception) -> bool:
         return False
 
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:

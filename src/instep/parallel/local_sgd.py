@@ -88,7 +88,7 @@ class LocalSgdStrategy(WholeModel):
         else:
             self._on_sums(sums)
 
-    def end_failed_pass(self) -> bool:
+    def end_failed_pass(self, error: Exception) -> bool:
         return self._has_peers
 
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:

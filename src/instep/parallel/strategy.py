@@ -42,7 +42,7 @@ class Strategy(Part, Selector, Protocol):
     def end_pass(self, sums: Sums, count: float) -> None:
         """Take the replica's sums of a backward pass, and what its gradient counted for."""
 
-    def end_failed_pass(self) -> bool:
+    def end_failed_pass(self, error: Exception) -> bool:
         """Whether it must count as a skipped step, because other replicas have gone on."""
 
     def end_round_if_due(self, epoch: int, steps: int, ends_epoch: bool = False) -> None:

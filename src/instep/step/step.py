@@ -128,7 +128,7 @@ class Step:
                 for hook in this.hooks:
                     hook.after_reduction(finite, totals.equal)
         if error is not None:
-            self._abandon(this, choice)
+            self._abandon(this, choice, error)
             raise error
         if count:
             reducer.set_gradients(scale)
@@ -208,10 +208,10 @@ class Step:
             error = raised
         return error
 
-    def _abandon(self, this: Pass, choice: Choice) -> None:
+    def _abandon(self, this: Pass, choice: Choice, error: Exception) -> None:
         this.buffers.undo()
         self._optimizers.discard(choice)
-        if self._strategy.end_failed_pass():
+        if self._strategy.end_failed_pass(error):
             self._log_pass(this.id, {}, None)
             self._count_update(choice)
 

@@ -16,7 +16,14 @@ Fetch = Callable[[str], torch.Tensor]
 
 
 def only(state: Mapping[str, Any], trained: Collection[str]) -> dict[str, Any]:
-    if not (found := {name: value for name, value in state.items() if name in trained}):
+    # torch's AveragedModel holds its model as "module".
+    if not (
+        found := {
+            name: value
+            for name, value in state.items()
+            if name.removeprefix("module.") in trained or name in trained
+        }
+    ):
         raise UsageError("None of these weights has been trained, so there is nothing to export.")
     return found
 

@@ -158,6 +158,8 @@ def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        shards.refuse(f"log's {name}", value)
     plain = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
     plain = {name: v for name, v in plain.items() if name not in ("step", "epoch")}  # In the row.
     for name, value in plain.items():

@@ -47,13 +47,13 @@ class Loop:
         #: Whether the epoch's batch loop has begun, in this attempt or an earlier one.
         self._epoch, self._opened, self._finished = 0, False, False
         self._limit: int | None = None
-        self._is_inside = self._exhausted = self._has_skipped = self._is_read_by_next = False
+        self.is_inside = self._exhausted = self._has_skipped = self._is_read_by_next = False
         self._exit_key = self.folder.location if self.folder.is_given else id(self)
         at_exit.forget(self._exit_key)  # An earlier trainer must not save over this one.
 
     @property
     def is_training(self) -> bool:
-        return self._is_inside and self.results.summary is None
+        return self.is_inside and self.results.summary is None
 
     def resume(self) -> bool:
         """Load the newest checkpoint, or else start a new run. Returns whether it resumed."""
@@ -76,6 +76,10 @@ class Loop:
         ):
             if self._epoch < n and not self._must_end():
                 self.monitor.start(self.step.count, n, self._total_steps(n))
+                if self.saver.has_unsaved_steps and self.requests.schedule.is_due_at(
+                    self.step.count
+                ):
+                    self.saver.save(self, wait=False)  # A `break` came first.
             while self._epoch < n and not self._must_end():
                 self._exhausted = False
                 self._before_top = self.saver.resumability.checksums() if self._opened else None
@@ -98,13 +102,19 @@ class Loop:
                 self._end_run(saves=self.requests.user_awaits_save or self.saver.has_unsaved_work)
             self._exit_if_signalled(self.requests.due_at_end())
 
+    def may_keep_evaluation(self) -> bool:
+        """Not once the script has put other weights in: a checkpoint would replace the run's."""
+        if not self.saver.best.is_wanted or not self.folder.is_given or self.repeats_start:
+            return False
+        return self.is_inside or not self.saver.model_changed_since_pause("evaluate")
+
     def ask_to_save(self) -> None:
         holds_untrained = self.batch is not None and not self.step.has_updated
         # A loop that is read with `next` may never advance again.
-        if not self._is_inside:
+        if not self.is_inside:
             self.saver.save_outside_loop(self)
             return
-        if self._is_read_by_next and not holds_untrained:
+        if self._finished or (self._is_read_by_next and not holds_untrained):
             self.saver.save(self)
         self.requests.ask_to_save(by_user=True)
 
@@ -117,12 +127,12 @@ class Loop:
     def _entered(self) -> Iterator[None]:
         self.folder.lock()
         self.results.reopen()
-        self._is_inside, self.repeats_start = True, False
+        self.is_inside, self.repeats_start = True, False
         at_exit.watch(self._exit_key, self._at_exit)
         try:
             yield
         finally:
-            self._is_inside = False
+            self.is_inside = False
             self.monitor.stop(self._epoch, self.step.count)
             self.saver.note_pause()
             self.folder.unlock()

@@ -60,7 +60,7 @@ class Saver:
             self.world.note(f"the last checkpoint or the logs are not written. {error}")
         except RuntimeError:  # A worker has died, which the watchdog reports.
             pass
-        if self.has_unsaved_steps:
+        if self.has_unsaved_steps or self.best.is_wanted:
             self._when_paused = self.resumability.checksums()
 
     def wait(self) -> None:
@@ -85,12 +85,16 @@ class Saver:
         if wait:
             self._committed_steps = self._saved_steps
 
+    def model_changed_since_pause(self, call: str) -> bool:
+        before = self._when_paused
+        changed = bool(before) and "the model" in self.resumability.changed_since(before)
+        return any(self.world.group.gather(call, changed, unlimited=True))
+
     def save_at_exit(self, loop: Part) -> None:
         """Keep the steps of a loop that was left by `break`, or never read to its end."""
         if not self.has_unsaved_steps:
             return
-        changed = "the model" in self.resumability.changed_since(self._when_paused)
-        if any(self.world.group.gather("the end of the script", changed, unlimited=True)):
+        if self.model_changed_since_pause("the end of the script"):
             self.world.warn(
                 "unsaved",
                 f"the steps after step {self._saved_steps} are not saved, since the script changed "

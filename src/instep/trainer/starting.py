@@ -1,18 +1,27 @@
 """`rewind_to` and `start_from`: which checkpoint a resume then finds as the newest."""
 
 from instep.checkpoint import background, history
-from instep.checkpoint.catalog import Catalog
+from instep.checkpoint.catalog import Catalog, Entry
+from instep.checkpoint.run_state import Settings
 from instep.checkpoint.saved_run import locate
 from instep.errors import UsageError
+from instep.storage.folder import Folder
 from instep.storage.locations import Location
 from instep.storage.run_folder import RunFolder, on_all
 from instep.world import World
 
 
 def choose_checkpoint(
-    world: World, folder: RunFolder, rewind_to: int | str | None, start_from: Location | None
+    world: World,
+    folder: RunFolder,
+    settings: Settings,
+    rewind_to: int | str | None,
+    start_from: Location | None,
 ) -> None:
-    """Worker 0 changes its disk, and the resume brings the others up to date."""
+    """Worker 0 changes its disk, and the resume brings the others up to date.
+
+    Nothing is changed for a checkpoint that the resume would refuse.
+    """
     if rewind_to is None and start_from is None:
         return
     if not folder.is_given:
@@ -20,16 +29,23 @@ def choose_checkpoint(
     background.wait_for_all()
     catalog = Catalog(folder.files)
     listings = list(filter(None, folder.on_writers("resuming", catalog.list)))
-    is_new = not any(each.last_serial for each in listings)
+    is_new = not any(each.entries for each in listings)
     has_rewound = any(rewind.asked == rewind_to for each in listings for rewind in each.rewinds)
+
+    def accepted(files: Folder, entry: Entry) -> tuple[Folder, Entry]:
+        if described := Catalog(files).manifest(entry):
+            settings.changes(described, files.location)
+        return files, entry
 
     def change() -> None:
         if start_from is not None and is_new:
             if folder.files.size("summary.json") is None:  # If it has one, the resume refuses.
-                history.fork(*locate(start_from), folder.files)
-        elif rewind_to is not None and not has_rewound:
+                history.fork(*accepted(*locate(start_from, rewind_to)), folder.files, rewind_to)
+        elif rewind_to is not None and has_rewound:
+            world.note(f"rewind_to={rewind_to!r} has acted before. To repeat it: instep rewind")
+        elif rewind_to is not None:
             entry = history.find(folder.files, catalog, listings[0], rewind_to)
-            history.rewind(folder.files, entry, asked=rewind_to)
+            history.rewind(*accepted(folder.files, entry), asked=rewind_to)
             world.note(f"going back to step {entry.steps}. The later checkpoints are kept.")
 
     on_all(world.group, "resuming", lambda: change() if world.is_main else None)

@@ -148,7 +148,6 @@ class Trainer:
         source = make_source(world, loader, True, 1 + checks.has_batch_norm(model), in_turn)
         self._folder = folder = RunFolder(world, run_dir)
         store = make_store(world, folder, keep)
-        starting.choose_checkpoint(world, folder, rewind_to, start_from)
         trackers = [*trackers, TensorBoard(folder)] if tensorboard else trackers
         self._log = log = MetricsLog(world, folder, trackers if world.is_main else ())
         self._meter = meter = Meter(world)
@@ -203,6 +202,7 @@ class Trainer:
         self._loop = Loop(
             world, loader, source, step, strategy, requests, folder, saver, monitor, results
         )
+        starting.choose_checkpoint(world, folder, fixed, rewind_to, start_from)
         resumed = self._loop.resume()
         description = {"settings": settings, "config": dict(config or {})}
         results.describe_run(description, resumed, step.count)
@@ -273,12 +273,13 @@ class Trainer:
         batches: int | None = None,
     ) -> dict[str, float]:
         """`instep.evaluate` of the replicas' average, or of worker 0's `model`. It is logged."""
+        counts = self._loop.may_keep_evaluation()
         with self._evaluating("evaluate", model) as evaluation:
             means = evaluation.evaluate(fn, loader, batches)
             logged = self._log.as_evaluation(means)
-            counts = self._folder.is_given and not self._loop.repeats_start
+            in_loop = self._loop.is_inside
             is_best = counts and self._best.consider_evaluation(
-                logged, evaluation.model, self.steps
+                logged, evaluation.model, self.steps, loader.dataset, in_loop
             )
         self._record(logged)
         if not self._loop.repeats_start:

@@ -316,3 +316,64 @@ def test_what_is_not_supported_is_refused_by_name():
 @pytest.mark.slow
 def test_compile():
     assert_as_plain(2, mlp, nn.Linear, compile=True)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_parameters_gradient_hook_runs(early):
+    def masked(model):
+        model[0].weight.register_hook(lambda gradient: gradient * torch.eye(8, 6))
+        return model
+
+    def work(world):
+        model = instep.shard(world, masked(mlp()) if early else mlp(), nn.Linear)
+        train(trainer_for(world, model if early else masked(model)))
+        return whole_state(model)
+
+    model = masked(mlp())
+    assert_close(
+        on_all(2, work), plain_loop(model, adamw(model), cross_entropy, in_order(DATA, 14))
+    )
+
+
+def test_whole_weights_load_into_a_sharded_model():
+    def work(world):
+        model = instep.shard(world, mlp(), nn.Linear)
+        model.load_state_dict(mlp(1).state_dict())
+        train(trainer_for(world, model))
+        return whole_state(model)
+
+    model = mlp(1)
+    assert_close(
+        on_all(3, work), plain_loop(model, adamw(model), cross_entropy, in_order(DATA, 14))
+    )
+
+
+def test_code_that_takes_a_shard_for_the_whole_is_stopped():
+    def work(world):
+        def trainer_with(penalty=lambda weight: 0):
+            def loss_fn(model, batch):
+                return cross_entropy(model, batch) + penalty(model[0].weight)
+
+            return trainer_for(world, instep.shard(world, mlp(), nn.Linear), loss_fn, micro_batch=7)
+
+        with pytest.raises(instep.UsageError, match="The loss uses a shard"):
+            train(trainer_with(lambda weight: weight.to_local().sum()))
+        with pytest.raises(instep.UsageError, match="whole only within that unit"):
+            train(trainer_with(lambda weight: weight.square().sum()))
+        model = (trainer := trainer_with()).model
+        for message, call in {
+            "log's norm comes from a shard": lambda: trainer.log(norm=model[0].weight.norm()),
+            "The metric 'sum' comes": lambda: trainer.evaluate(
+                lambda model, _: {"sum": model[0].weight.sum()}, trainer.loader
+            ),
+            "trainer.export": lambda: torch.save(model.state_dict(), f"{world.rank}.pt"),
+            "cannot be copied": lambda: copy.deepcopy(model),
+            "before shard": lambda: train(trainer_for(world, instep.shard(world, mlp()).float())),
+        }.items():
+            with pytest.raises(instep.UsageError, match=message):
+                call()
+        model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
+        with pytest.raises(instep.UsageError, match="does nothing to a shard"):
+            train(trainer)
+
+    on_all(2, work)

@@ -25,8 +25,9 @@ Rows = Callable[[torch.Tensor], range | None]
 Values = dict[torch.Tensor, torch.Tensor]
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-# The first BERT checkpoints call a LayerNorm's parameters otherwise.
+# The files of BERT and of GPT-NeoX have other names than transformers' classes.
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+_OLD_NAMES |= {"lm_head.weight": "embed_out.weight"}
 
 
 def names_of(model: nn.Module) -> dict[torch.Tensor, list[str]]:
@@ -55,10 +56,14 @@ def read(world: World, model: nn.Module, weights: str | os.PathLike[str], rows: 
         getattr(model, "base_model_prefix", ""),
     )
     values, missing, in_state_dict = {}, [], set(map(plain_name, model.state_dict()))
-    for tensor, names in names_of(model).items():
-        key = next((key for name in names for key in _keys(name, prefix) if key in files), None)
-        if in_state_dict.isdisjoint(names):
-            continue
+    stored = {t: names for t, names in names_of(model).items() if in_state_dict.intersection(names)}
+    keys = {
+        t: [k for name in names for k in _keys(name, prefix) if k in files]
+        for t, names in stored.items()
+    }
+    unused = sorted(files.keys() - {key for found in keys.values() for key in found})
+    for tensor, names in stored.items():
+        key = next(iter(keys[tensor]), None)
         if key is None:
             missing.append((names[0], tensor))
             continue
@@ -74,9 +79,10 @@ def read(world: World, model: nn.Module, weights: str | os.PathLike[str], rows: 
     empty = [name for name, tensor in missing if tensor.is_meta]
     if empty or not values:
         raise UsageError(
-            f"{weights} has no {name_some(empty or [name for name, _ in missing])}. Its keys begin "
-            f"with {name_some(sorted(files) or ['nothing'])}. Make a new layer, such as a head, "
-            "off the meta device, and add adapters after shard."
+            f"{weights} has no {name_some(empty or [name for name, _ in missing])}. "
+            + (f"Its {name_some(unused)} fit no name in the model. " if unused else "")
+            + "For weights under other names, load the model in the usual way, and shard it "
+            "without `weights`. Make a new head off the meta device, and add adapters after shard."
         )
     if missing:
         world.note(

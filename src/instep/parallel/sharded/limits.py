@@ -25,7 +25,8 @@ def check_sharded(
     if any(shards.is_distributed(each) and each not in known for each in held):
         raise UsageError(
             "A parameter is a DTensor that is not one of the model's shards. Shard with "
-            "instep.shard and not fully_shard, and give Trainer one module with all that it trains."
+            "instep.shard and not fully_shard, copy no layer after it (peft's modules_to_save "
+            "does), and give Trainer one module with all that it trains."
         )
     sharded = [each for each in optimizers if not known.isdisjoint(parameters_of([each]))]
     if known and (found := next(_unsupported(world, sharded, sync, capture), None)):

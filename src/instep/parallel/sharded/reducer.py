@@ -22,6 +22,7 @@ from instep.parallel.accumulator import FlatAccumulator
 from instep.parallel.flat import flat_dtype
 from instep.parallel.flat_reducers import FlatReducer
 from instep.parallel.reducer import Empty, PassId, Totals
+from instep.parallel.sharded import guards
 from instep.parallel.sharded.sums import RunningSum, ShardSum, TreeSum
 from instep.parallel.sharded.units import Unit
 
@@ -97,9 +98,12 @@ class ShardedReducer:
         # Its gradient carries whether each parameter was used, and last whether all is finite.
         self._marks = torch.zeros(len(parameters) + 1, dtype=dtype, device=parameters[0].device)
         self._flat = make_flat([self._marks, *(parameters[i] for i in self.replicated)])
+        self._units = units
         self._to_all: Channel = group.channel("shards")
 
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, "_Accumulator"]]:
+        for unit in self._units:
+            guards.check_before_passes(unit)
         self.used = [0.0] * len(self._marks)
         for bucket in self.buckets.values():
             bucket.sum.begin(batch.global_micro_batches)
@@ -192,6 +196,7 @@ class _Accumulator:
         try:
             with self._flat.collecting(empty):
                 yield
+            guards.check_after_backward([s for b in self._held for s in b.shards.values()])
         finally:
             exchange.is_backward = False
             for hook in hooks:

@@ -11,7 +11,7 @@ from instep import hardware, shards
 from instep.errors import UsageError
 from instep.memory import scratch
 from instep.parallel import drift
-from instep.parallel.sharded import filling
+from instep.parallel.sharded import filling, guards
 from instep.parallel.sharded.exchange import UNITS
 from instep.parallel.sharded.mesh import mesh_for
 from instep.parallel.sharded.units import Unit, find_units, own_modules, shardable
@@ -79,6 +79,7 @@ def shard(
     for unit in made:
         unit.prime()
     vars(model)[UNITS] = made
+    guards.protect(model)
     return model
 
 

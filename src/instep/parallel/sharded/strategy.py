@@ -14,6 +14,7 @@ from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.replica import ReplicaState
+from instep.parallel.sharded import guards
 from instep.parallel.sharded.exchange import roots_in, units_in
 from instep.parallel.sharded.reducer import ShardedReducer
 from instep.parallel.sharded.units import Unit
@@ -83,6 +84,10 @@ class ShardedStrategy(AllReduceStrategy):
             return torch.zeros((), dtype=torch.float64, device=gradient.device)
         values = values.coalesce().values() if values.is_sparse else values
         return torch.linalg.vector_norm(values, order).double()
+
+    def end_failed_pass(self, error: Exception) -> bool:
+        guards.explain(error)
+        return False
 
     def update(self, optimizer: Optimizer) -> None:
         # An optimizer may put shards and whole parameters into one call.

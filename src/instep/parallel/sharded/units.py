@@ -104,7 +104,8 @@ class Unit:
         if self.shards and self.shards[0].is_cpu:
             # Nothing overlaps on a CPU, so gathering ahead would only hold a second unit.
             module.set_modules_to_backward_prefetch([module])
-        for parameter in parameters:
+        for parameter, shard in zip(parameters, self.shards, strict=True):
+            internals.share_gradient_hooks(parameter, shard)
             # The script may still refer to it, as an optimizer that was made too early does.
             parameter.data, vars(parameter)[shards.REPLACED] = parameter.data.new_empty(0), True
 
@@ -123,7 +124,7 @@ class Unit:
         self.module.unshard()
         self.gathered = [getattr(owner, name) for owner, name in self._places]
         self.module.reshard()
-        self._is_priming = False
+        self._is_priming, self.stamps = False, list(map(internals.stamp_of_shard, self.shards))
 
     def packed(self) -> torch.Tensor:
         """This worker's part of a gather, as FSDP2 lays it out."""
