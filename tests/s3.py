@@ -86,8 +86,7 @@ def server():
         os.environ.update(
             AWS_ACCESS_KEY_ID=KEY,
             AWS_SECRET_ACCESS_KEY=SECRET,
-            # By name, since looking one up takes a thread, which an exit handler cannot start.
-            AWS_ENDPOINT_URL=f"http://localhost:{relay.port}",
+            AWS_ENDPOINT_URL=f"http://127.0.0.1:{relay.port}",
             AWS_DEFAULT_REGION="us-east-1",
             AWS_EC2_METADATA_DISABLED="true",
             AWS_CONFIG_FILE=os.devnull,

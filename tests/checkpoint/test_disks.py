@@ -45,10 +45,9 @@ def whole():
 
 def test_a_sharded_run_needs_all_its_disks_in_any_order(whole):
     on_hosts("transformer.train(world, disk, 1)", "ab")
+    refusal = on_hosts("transformer.train(world, disk)", "ac", workers=1, status=1)
+    assert "needs the disks of all its hosts" in refusal
     on_hosts("transformer.train(world, disk, 2)", "ba", workers=1)
-    assert "needs the disks of all its hosts" in on_hosts(
-        "transformer.train(world, disk)", "ac", status=1
-    )
     on_hosts("transformer.train(world, disk, 3, layout=None)", "ab", workers=1)
     assert outcome("a") == outcome("b") == whole
 

@@ -72,7 +72,7 @@ def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
     slow = ["run", "--epochs", 50, "--pause", 0.1, "--checkpoint-every", 2]
     going = Running(*under("python", 1, "-m", "tests.exact_model", *slow))
     going.wait_for("step 9 on")
-    shown = page.write([Path("run")]).read_text()
+    shown = Path(page.write(["run"])).read_text()
     going.process.kill()
     going.finish(None)
     assert "running or stopped" in shown and "worker 0 on" in shown

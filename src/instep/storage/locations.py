@@ -17,8 +17,11 @@ _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+):/{1,2}(.*)", re.S)
 _PATIENCE_SECONDS = 30
 
 
-def open_folder(location: Location, patience: float = _PATIENCE_SECONDS) -> Folder:
-    """This makes nothing, but it fails if the store or its bucket is not there."""
+def open_folder(location: Location, timeout: float | None = None) -> Folder:
+    """This makes nothing, but it fails if the store or its bucket is not there.
+
+    A running job gives its `timeout`, and may then use the folder beside the training.
+    """
     text = os.fspath(location)
     if "::" in text.partition("://")[0] and "://" in text:
         raise UsageError(f"{text} chains file systems, and a cache would hide what others write.")
@@ -28,7 +31,7 @@ def open_folder(location: Location, patience: float = _PATIENCE_SECONDS) -> Fold
         return LocalFolder(Path("/", url[2]))
     # Imported here, since fsspec would slow the start of every local run.
     store = import_module("instep.storage.object_store").ObjectFolder
-    return store(f"{url[1].lower()}://{url[2]}", patience)
+    return store(f"{url[1].lower()}://{url[2]}", timeout or _PATIENCE_SECONDS, timeout is not None)
 
 
 def split(location: Location) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 """A folder behind an fsspec URL. It uses no rename, append or lock, which object stores lack."""
 
+import random
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +13,7 @@ import fsspec
 
 from instep.errors import CheckpointError, UsageError, notice
 from instep.storage import files
+from instep.storage.client import Client
 from instep.storage.folder import Data, Lock, Span
 from instep.storage.lease import Lease
 
@@ -27,7 +30,7 @@ class ObjectFolder:
 
     is_local = False
 
-    def __init__(self, url: str, patience: float) -> None:
+    def __init__(self, url: str, patience: float, beside_training: bool) -> None:
         self.location, protocol = url.rstrip("/"), url.partition("://")[0]
         try:
             self._store, root = fsspec.core.url_to_fs(self.location, use_listings_cache=False)
@@ -38,6 +41,8 @@ class ObjectFolder:
         except ValueError as error:
             raise UsageError(f"{url} cannot be opened: {error}.") from None
         self._root, self._has_buckets = root.rstrip("/"), protocol in _EXTRAS
+        if beside_training and self._has_buckets:
+            self._store = Client(self._store)
         # s3fs would otherwise hold 500 MB of a large file at a time.
         self._upload_options = {"max_concurrency": 1} if _EXTRAS.get(protocol) == "s3" else {}
         self._lease = Lease(self)
@@ -63,7 +68,8 @@ class ObjectFolder:
         began, pause, has_told = time.monotonic(), 0.25, False
         while True:
             try:
-                return request()
+                with _keeping_random_state():
+                    return request()
             except CheckpointError:
                 raise
             except Exception as error:  # Each store's client has classes of its own.
@@ -162,6 +168,17 @@ class ObjectFolder:
 
     def lock(self) -> Lock:
         return self._lease
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """For a client in this process, while the script waits for it."""
+    state = random.getstate() if threading.current_thread() is threading.main_thread() else None
+    try:
+        yield
+    finally:
+        if state is not None:
+            random.setstate(state)
 
 
 def _end(run: Sequence[Span]) -> int:

@@ -52,7 +52,7 @@ class RunFolder:
         self.disk = next(ranks for ranks in self.disks if world.rank in ranks)
 
     def _open(self, location: Location) -> None:
-        self.files = open_folder(location, patience=self._world.job.timeout)
+        self.files = open_folder(location, timeout=self._world.job.timeout)
         self.location, self.logs = self.files.location, Logs(self.files)
         self._lock = self.files.lock()
 
