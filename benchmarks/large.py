@@ -93,10 +93,10 @@ def _train(world, model, loss_fn, samples, steps: int, run_dir: str | None) -> N
             trainer.update()
 
 
-def memory(names: list[str], sizes: list[int]) -> None:
+def memory(names: list[str], sizes: list[int], whole: bool) -> None:
     """Five steps with saves in the background and the run's end, then a resume for four more."""
     for name in names:
-        for workers, is_sharded in [*((each, True) for each in sizes), (2, False)]:
+        for workers, is_sharded in [(each, not whole) for each in sizes]:
             peaks = [instep.launch(_peak, name, is_sharded, n, workers=workers) for n in (5, 9)]
             shutil.rmtree("run")
             layout = "sharded" if is_sharded else "whole"
@@ -184,14 +184,14 @@ def checkpoints(sizes: list[int], rounds: int) -> None:
             times = [[each[name] for each in found] for name in (ours, plain)]
             print(
                 f"{workers} workers, {ours} {median(times[0]):.2f} s, {plain} "
-                f"{median(times[1]):.2f} s: {_ratio(*times)}"
+                f"{median(times[1]):.2f} s: {ratio(*times)}"
             )
     print(
         f"Three checkpoints of a frozen model: {instep.launch(_frozen_share):.3f} times the model"
     )
 
 
-def _ratio(first: list[float], second: list[float]) -> str:
+def ratio(first: list[float], second: list[float]) -> str:
     ratios = [a / b for a, b in zip(first, second, strict=True)]
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
@@ -240,7 +240,7 @@ def step(rounds: int) -> None:
         for name, (width, depth) in {"3.7 M": (256, 4), "26 M": (512, 8)}.items():
             times = instep.launch(_race, width, depth, rounds, workers=2)
             cells = [f"{median(times[each]) * 1e3:.0f}" for each in ("instep", "FSDP2")]
-            cells.append(_ratio(times["FSDP2"], times["instep"]))
+            cells.append(ratio(times["FSDP2"], times["instep"]))
             print(f"| {name}, {link} | {' | '.join(cells)} |")
 
 
@@ -249,13 +249,14 @@ def main() -> None:
     parser.add_argument("what", choices=["memory", "checkpoints", "step"])
     parser.add_argument("--workers", nargs="+", type=int)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--whole", action="store_true", help="measure memory without sharding")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.chdir(folder):
         {
-            "memory": lambda: memory(args.model, args.workers or [2, 4, 8]),
+            "memory": lambda: memory(args.model, args.workers or [2, 4, 8], args.whole),
             "checkpoints": lambda: checkpoints(args.workers or [1, 2], args.rounds),
             "step": lambda: step(args.rounds),
         }[args.what]()

@@ -12,7 +12,17 @@ import pytest
 import torch
 
 import instep
-from tests.processes import Running, on_all, rows, run, saved_steps, summary, under, wait_until
+from tests.processes import (
+    Running,
+    on_all,
+    outcome,
+    rows,
+    run,
+    saved_steps,
+    summary,
+    under,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -186,3 +196,29 @@ def test_fine_tuning_with_lora_exports_the_adapters_alone(language_model):
     before, after = map(float, re.findall(r"held-out loss (\S+)", output))
     assert after < before and Path("run/adapters.safetensors").stat().st_size < 1e6
     shutil.rmtree("run")
+
+
+def write_texts(folder, **options):
+    Path(folder).mkdir()
+    for name, text in list(topics.items())[:9]:
+        lines = [line for line in text.splitlines() if line.strip()]
+        text = "\n\n".join(lines) if options else "\n".join([*lines, ""])
+        Path(folder, f"{name}.txt").write_text(text, **options or {"encoding": "utf-8"})
+
+
+def test_pretraining_has_the_same_bits_on_untidy_text_and_over_a_stop_and_sharding():
+    write_texts("clean")
+    write_texts("untidy", encoding="utf-8-sig", newline="\r\n")
+    example("pretrain", 2, "clean", "--steps", 20, "--out", "whole")
+    flags = ["untidy", "--steps", 20, "--out", "run"]
+    first = Running(*under("instep", 1, EXAMPLES / "pretrain.py", *flags))
+    log = Path("run/metrics.jsonl")
+    wait_until(lambda: log.exists() and log.read_text().count("\n") > 1)
+    first.process.terminate()
+    first.finish(143)
+    example("pretrain", 3, *flags, "--shard")
+    assert outcome("run") == outcome("whole") and summary("run")["metrics"]["loss"] < 3.5
+
+    next(Path("untidy").glob("attribute-a*")).write_text("words", "utf-16")
+    with pytest.raises(instep.DataError, match=r"cannot read untidy/attribute-access\.txt"):
+        example("pretrain", 1, "untidy", "--out", "refused")

@@ -8,6 +8,7 @@ global batch  the samples of one step, over all workers
 micro-batch   the part of a global batch that one forward pass sees
 local batch   one worker's micro-batches of a global batch
 step          one global batch trained on
+lane          the part of a stream that feeds one micro-batch of every step
 replica       one copy of the weights; under all-reduce the whole job is one replica
 shard         the rows of a parameter that one worker holds, where a model is sharded
 unit          a module whose shards are gathered together
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from instep.checkpoint.keep import Keep as Keep
     from instep.checkpoint.saved_run import Checkpoint as Checkpoint
     from instep.checkpoint.saved_run import SavedRun as SavedRun
+    from instep.data.lanes.stream import Stream as Stream
     from instep.data.loader import Loader as Loader
     from instep.errors import CheckpointError as CheckpointError
     from instep.errors import DataError as DataError
@@ -51,6 +53,7 @@ _NAMES = {
     "carry": "carried",
     "checkpoint.keep": "Keep",
     "checkpoint.saved_run": "Checkpoint SavedRun",
+    "data.lanes.stream": "Stream",
     "data.loader": "Loader",
     "errors": "CheckpointError DataError InstepError MismatchError NonFiniteError UsageError "
     "WorkerError",

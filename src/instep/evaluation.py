@@ -164,7 +164,7 @@ class Evaluation:
             while True:  # A sharded stream may end earlier on some workers.
                 mine = None
                 try:
-                    if not error and (batch := next(batches, None)):
+                    if (batch := next(batches, None)) and not error:
                         mine = self._predicted(fn, batch)
                 except DataError as raised:
                     error = raised

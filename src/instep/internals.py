@@ -5,6 +5,8 @@
 
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.optim import SGD, Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils import worker as loader_process
 
 __all__ = ["BatchNorm", "NormBase", "TorchDispatchMode"]
 
@@ -68,6 +71,16 @@ def pickled_tensor(storage: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> 
     """How a file of `torch.save` describes a contiguous tensor that fills `storage`."""
     stride = torch.empty(shape, device="meta").stride()
     return torch._utils._rebuild_tensor_v3, (storage, 0, shape, stride, False, OrderedDict(), dtype)
+
+
+@contextmanager
+def outside_loader_process() -> Iterator[None]:
+    """Within the block, `get_worker_info()` is None."""
+    info, loader_process._worker_info = loader_process._worker_info, None
+    try:
+        yield
+    finally:
+        loader_process._worker_info = info
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -9,7 +9,7 @@ from instep.verify.command import verify
 from tests.jobs.albums import write_clean
 from tests.jobs.samples import write_cifar, write_mnist
 from tests.processes import INSTEP, contents, run, slow, under
-from tests.test_examples import EXAMPLES, LINES, language_model  # noqa: F401
+from tests.test_examples import EXAMPLES, LINES, language_model, write_texts  # noqa: F401
 from tests.verify.scripts import FAULTY, SOUND, script
 
 QUICK = {"in-batch negatives behind dropout", "a teacher", "sampled noise and a regulariser"}
@@ -174,3 +174,10 @@ def test_a_sharded_script_is_checked_with_a_whole_model(verified):
     checked, _, unchecked = answer.partition("Not checked:")
     assert passed and "a resume" in checked and "uneven parts" in checked, answer
     assert "sharding" in unchecked
+
+
+@pytest.mark.slow
+def test_a_script_with_a_stream_and_a_flat_loop(verified):
+    write_texts("texts")
+    passed, answer = verified(EXAMPLES / "pretrain.py", "texts", steps=4)
+    assert passed and "a resume" in answer.partition("Not checked:")[0], answer

@@ -27,12 +27,7 @@ class CountedSource(ABC):
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
         self._split = Splitter(
-            micro_batch,
-            world.size,
-            world.rank,
-            min_samples,
-            rotates=not training,
-            interleaves=interleaves,
+            micro_batch, world.size, world.rank, min_samples, not training, interleaves, world.exact
         )
         #: Batches that the loop has taken. Those that are only prefetched do not count.
         self._taken = 0
@@ -97,6 +92,9 @@ class CountedSource(ABC):
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared |= {"batch": self._taken, "samplers": [], "order": None}
+
+    def select(self, restored: Restored) -> None:  # noqa: B027 (most have nothing to leave out)
+        pass
 
     def load(self, restored: Restored) -> None:
         self._taken = restored.shared["batch"]

@@ -1,14 +1,17 @@
 """`Loader`: a description of the batches, with no mention of a rank."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
+import xxhash
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from instep import rng
 from instep.data import plan
+from instep.data.lanes.stream import Stream
 from instep.device import CPU
 from instep.errors import DataError, UsageError, whole_number
 
@@ -22,7 +25,8 @@ class Loader:
     """Describes the global batches of a data set. Making one is local, and loads nothing.
 
     Args:
-        dataset: A `TensorDataset` (the fast path), any other map-style data set, or a stream.
+        dataset: A `TensorDataset` (the fast path), any other map-style data set, a `Stream`,
+            or an `IterableDataset`.
         global_batch: The samples in a step, over all workers. It need not divide by anything.
         micro_batch: The most samples in one forward pass. With it, dropout masks and BatchNorm
             groups do not depend on the number of workers.
@@ -31,9 +35,12 @@ class Loader:
         sampler: An ordinary one-process sampler, which gives the global order.
         batch_sampler: Gives whole global batches, in place of `global_batch`.
         collate_fn: Makes a micro-batch from a list of samples.
-        num_workers: Loader processes for each worker. A stream uses at most one.
+        num_workers: Loader processes for each worker. An `IterableDataset` uses at most one.
         batch_transform: Runs on each micro-batch, on the device, under that micro-batch's seed.
         sharded: The stream has split itself among the workers, and may end unevenly.
+        sizes: For each sample its size, such as its tokens.
+        micro_budget: Cut micro-batches from samples of similar size, so that their number times
+            the largest size is at most this.
     """
 
     def __init__(
@@ -50,6 +57,8 @@ class Loader:
         num_workers: int = 0,
         batch_transform: Callable[[Any], Any] | None = None,
         sharded: bool = False,
+        sizes: Sequence[int] | np.ndarray | torch.Tensor | None = None,
+        micro_budget: int | None = None,
     ) -> None:
         if isinstance(dataset, DataLoader):
             raise UsageError(f"Loader got a DataLoader. {DATALOADER_REMEDY}")
@@ -62,11 +71,40 @@ class Loader:
         self.sampler, self.batch_sampler = sampler, batch_sampler
         self.collate_fn, self.batch_transform = collate_fn, batch_transform
         self.num_workers = whole_number("num_workers", num_workers, least=0)
-        self.is_stream = isinstance(dataset, IterableDataset)
+        self.has_lanes = isinstance(dataset, Stream)
+        self.is_stream = self.has_lanes or isinstance(dataset, IterableDataset)
+        self.micro_budget = _optional_size("micro_budget", micro_budget)
+        self.sizes = None if sizes is None else np.asarray(sizes)
         #: What was prepared from this description and is worth keeping, such as resident tensors.
         self.prepared: dict[Any, Any] = {}
         self._check_options()
         self._check_dataset()
+        self._check_sizes()
+
+    @property
+    def has_fixed_cut(self) -> bool:
+        """Whether its micro-batches are the same on any number of workers."""
+        return self.micro_batch is not None or self.micro_budget is not None
+
+    def _check_sizes(self) -> None:
+        sizes, budget = self.sizes, self.micro_budget
+        if sizes is None and budget is None:
+            return
+        if sizes is None or budget is None or self.is_stream:
+            raise UsageError(
+                "sizes and micro_budget go together, and need a data set with a length."
+            )
+        if sizes.shape != (len(self.dataset),) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
+            raise UsageError(
+                f"sizes needs a whole number for each of the {len(self.dataset)} samples, not "
+                f"{sizes.dtype}{list(sizes.shape)}."
+            )
+        if sizes.max() > budget:
+            raise UsageError(
+                f"Sample {sizes.argmax()} has the size {sizes.max()}, which is over the "
+                f"micro_budget of {budget}. Raise that, or cut the sample."
+            )
+        self._sizes_digest = xxhash.xxh3_64_hexdigest(np.ascontiguousarray(sizes, np.int64).data)
 
     def _check_options(self) -> None:
         ordered = {"shuffle": self.shuffle, "sampler": self.sampler is not None}
@@ -76,10 +114,15 @@ class Loader:
                 raise UsageError(f"A batch_sampler gives whole batches, so leave out {name}.")
         if all(ordered.values()):
             raise UsageError("A sampler gives the order, so leave out shuffle.")
-        if self.is_stream and (any(ordered.values()) or self.batch_sampler is not None):
+        if self.has_lanes and (self._samplers() or self.sharded):
+            raise UsageError(
+                "A Stream orders and splits itself, so it takes no sampler or sharded."
+            )
+        is_ordered = any(ordered.values()) or self.batch_sampler is not None
+        if self.is_stream and not self.has_lanes and is_ordered:
             raise UsageError(
                 "A stream has no indices, so it takes no shuffle, sampler or batch_sampler. "
-                "Shuffle inside the stream."
+                "Shuffle inside the stream, or use instep.Stream, which can be shuffled."
             )
         if self.sharded and not self.is_stream:
             raise UsageError("sharded=True is for an IterableDataset that splits itself. Omit it.")
@@ -133,17 +176,21 @@ class Loader:
 
     def sampled(self, seed: int, epoch: int) -> list[Any] | None:
         """What the sampler or batch sampler gives for an epoch, or None if there is neither."""
-        samplers = self._samplers()
-        if not samplers:
+        if not self._samplers():
             return None
         with (forked := rng.ForkedRng(CPU)):
             forked.seed(seed, "sampler", epoch)
-            for sampler in samplers:
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-            if self.batch_sampler is None:
-                return _plain(samplers[0])
-            return [indices for batch in self.batch_sampler if (indices := _plain(batch))]
+            return list(self.sampling(epoch))
+
+    def sampling(self, epoch: int) -> Iterator[Any]:
+        """The same, as the sampler is asked. It draws from the global generators."""
+        for sampler in self._samplers():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        if self.batch_sampler is None:
+            yield from map(_plain, self._samplers()[0])
+        else:
+            yield from filter(None, (list(map(_plain, batch)) for batch in self.batch_sampler))
 
     def for_processes(self) -> "Loader":
         """Without what loading does not need, which might not pickle where processes spawn."""
@@ -154,7 +201,12 @@ class Loader:
     def facts(self) -> dict[str, Any]:
         """What must be equal on all workers, and over a resume."""
         has_length = isinstance(self.dataset, Sized) and not self.sharded
-        return {
+        more: dict[str, Any] = {}
+        if self.has_lanes:
+            more |= {"the stream": self.dataset.recipe.description, "window": self.dataset.window}
+        if self.sizes is not None:
+            more |= {"micro_budget": self.micro_budget, "a checksum of sizes": self._sizes_digest}
+        return more | {
             "the data set's length": len(self.dataset) if has_length else None,
             "global_batch": self.global_batch,
             "micro_batch": self.micro_batch,
@@ -176,5 +228,5 @@ def _optional_size(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value)
 
 
-def _plain(indices: Iterable[Any]) -> list[Any]:
-    return [index.item() if hasattr(index, "item") else index for index in indices]
+def _plain(index: Any) -> Any:
+    return index.item() if hasattr(index, "item") else index

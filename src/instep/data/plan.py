@@ -1,5 +1,7 @@
 """The batch plan: pure arithmetic from sizes to the micro-batches of each worker."""
 
+import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +27,8 @@ class LocalBatch(NamedTuple):
     micro_batches: list[MicroBatch]
     #: Of all its samples, where each worker has read them itself.
     checksum: int | None = None
+    #: The number of the first micro-batch that has samples, where a stream's lanes have ended.
+    first: int = 0
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -53,6 +57,44 @@ def cut(samples: int, micro_batch: int | None, workers: int, min_samples: int = 
     return [part(samples, count, index) for index in range(count)]
 
 
+class CutBySize(NamedTuple):
+    #: The global batch's rows, the largest first. The spans are of this order.
+    order: list[int]
+    spans: list[range]
+    costs: list[int]
+
+
+def cut_by_size(sizes: Sequence[int], budget: int, most: int | None) -> CutBySize:
+    """Micro-batches of similar samples, whose number times their largest size is within `budget`.
+
+    Of the cuts with the fewest micro-batches it takes the most even. It ignores the workers.
+    """
+    order = sorted(range(len(sizes)), key=lambda row: -sizes[row])
+
+    def spans_within(limit: int) -> list[range]:
+        spans, start = [], 0
+        while start < len(order):
+            count = min(limit // max(1, sizes[order[start]]), most or limit)
+            spans.append(range(start, start := min(len(order), start + count)))
+        return spans
+
+    fewest, limits = len(spans_within(budget)), range(max(1, *sizes), budget + 1)
+    spans = spans_within(
+        limits[bisect_left(limits, True, key=lambda n: len(spans_within(n)) <= fewest)]
+    )
+    return CutBySize(order, spans, [len(span) * sizes[order[span.start]] for span in spans])
+
+
+def deal_by_cost(costs: Sequence[int], workers: int) -> list[list[int]]:
+    """The dearest first, each to the worker that has least so far."""
+    dealt: list[list[int]] = [[] for _ in range(workers)]
+    loads = [(0, rank) for rank in range(workers)]
+    for number in sorted(range(len(costs)), key=lambda each: -costs[each]):
+        dealt[loads[0][1]].append(number)
+        heapq.heapreplace(loads, (loads[0][0] + costs[number], loads[0][1]))
+    return list(map(sorted, dealt))
+
+
 class Splitter(NamedTuple):
     """Takes one worker's micro-batches out of a global batch."""
 
@@ -64,13 +106,31 @@ class Splitter(NamedTuple):
     rotates: bool = False
     #: Deal them in turn and not in runs, so that the workers together finish them in order.
     interleaves: bool = False
+    #: Exact mode's sum knows who has which from their number alone, so costs cannot count.
+    by_number_alone: bool = False
 
-    def __call__(self, number: int, position: int, rows: Sequence[Any]) -> LocalBatch:
-        spans = cut(len(rows), self.micro_batch, self.workers, self.min_samples)
+    def numbers(self, count: int, rank: int) -> range:
+        """That worker's, of so many micro-batches."""
+        return (
+            range(rank, count, self.workers)
+            if self.interleaves
+            else part(count, self.workers, rank)
+        )
+
+    def __call__(
+        self, number: int, position: int, rows: Sequence[Any], given: CutBySize | None = None
+    ) -> LocalBatch:
+        spans = (
+            given.spans
+            if given
+            else cut(len(rows), self.micro_batch, self.workers, self.min_samples)
+        )
         rank = (self.rank - number * len(spans)) % self.workers if self.rotates else self.rank
+        numbers: Sequence[int] = self.numbers(len(spans), rank)
+        if given and not self.by_number_alone:
+            numbers = deal_by_cost(given.costs, self.workers)[rank]
         mine = []
-        in_turn = range(rank, len(spans), self.workers)
-        for index in in_turn if self.interleaves else part(len(spans), self.workers, rank):
+        for index in numbers:
             start, stop = spans[index].start, spans[index].stop
             mine.append(MicroBatch(index, position + start, stop - start, rows[start:stop]))
         return LocalBatch(number, len(rows), len(spans), mine)

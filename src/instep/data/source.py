@@ -3,8 +3,9 @@
 from collections.abc import Generator
 from typing import Any, Protocol
 
-from instep.checkpoint.parts import Part
+from instep.checkpoint.parts import Part, Selector
 from instep.data.indexed import IndexedSource
+from instep.data.lanes.source import LaneSource
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch
 from instep.data.streams import ShardedStreamSource, StreamSource
@@ -12,7 +13,7 @@ from instep.data.tensors import TensorSource, resident_tensors
 from instep.world import World
 
 
-class Source(Part, Protocol):
+class Source(Part, Selector, Protocol):
     """The position is the source's own, and a part of each checkpoint. The loop never reads it."""
 
     def begin(self, epoch: int) -> str | None:
@@ -41,6 +42,8 @@ def make_source(
     world: World, loader: Loader, training: bool, min_samples: int = 1, interleaves: bool = False
 ) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
+    if loader.has_lanes:
+        return LaneSource(world, loader, training, min_samples, interleaves)
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
         return stream(world, loader, training, min_samples, interleaves)

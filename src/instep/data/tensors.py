@@ -1,6 +1,7 @@
 """The fast path for a `TensorDataset`: its tensors are indexed a batch at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 from instep import internals
 from instep.data.indexed import IndexedSource
 from instep.data.loader import Loader
+from instep.data.orders import ComputedOrder
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.device import free_memory
 
@@ -26,6 +28,7 @@ def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | No
     if (
         getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__
         or loader.collate_fn
+        or loader.sizes is not None
     ):
         return None
     return dataset.tensors, None if rows is None else rows.where(rows >= 0, rows + len(dataset))
@@ -34,20 +37,41 @@ def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | No
 class TensorSource(IndexedSource):
     def _load(self, skip: int) -> Iterator[LocalBatch]:
         found, device = resident_tensors(self._loader), self._world.device
-        if found is None:  # The data set was replaced between epochs.
+        if found is None or self._drawing:  # The data set was replaced, or the order is not known.
             return super()._load(skip)
-        (tensors, subset), rows = found, torch.as_tensor(self._indices, dtype=torch.int64)
+        tensors, subset = found
         if device.type != "cpu":
             tensors = self._loader.prepared.setdefault(device, DeviceCopies(device)).of(tensors)
-        rows = (rows if subset is None else subset[rows]).to(tensors[0].device)
+        rows: Any = self._indices
+        if isinstance(rows, ComputedOrder):
+            rows = rows if subset is None else _OfSubset(rows, subset)
+        else:
+            rows = torch.as_tensor(rows, dtype=torch.int64)
+            rows = (rows if subset is None else subset[rows]).to(tensors[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
         row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in tensors)
         steps = min(_BLOCK_STEPS, _BLOCK_BYTES // max(1, row_bytes * self._bounds[:2][-1]))
         # A micro-batch's alignment in memory can change a kernel's bits. Exact mode gives each its
         # own allocation, and otherwise a resume starts at the same block as the first time.
         steps = 1 if self._world.exact else max(1, steps)
-        batches = _indexed(tensors, rows, self._plans(skip - skip % steps), steps)
+        batches = _indexed(tensors, rows, self._by_position(skip - skip % steps), steps)
         return islice(batches, skip % steps, None)
+
+    def _by_position(self, skip: int) -> Iterator[LocalBatch]:
+        """The batches from `skip` on, with positions in the epoch as each micro-batch's data."""
+        positions, bounds = range(len(self._indices)), self._bounds
+        for number in range(skip, len(bounds) - 1):
+            start, stop = bounds[number], bounds[number + 1]
+            yield self._split(number, start, positions[start:stop])
+
+
+@dataclass
+class _OfSubset:
+    order: ComputedOrder
+    subset: torch.Tensor
+
+    def __getitem__(self, span: slice) -> torch.Tensor:
+        return self.subset[self.order[span]]
 
 
 def _indexed(

@@ -39,7 +39,7 @@ class AllReduceStrategy(WholeModel):
         return BucketReducer(self.replica, layout)
 
     def first_micro_batch(self, batch: LocalBatch) -> int:
-        return 0
+        return batch.first
 
     def end_pass(self, sums: Sums, count: float) -> None:
         self._on_sums(sums)

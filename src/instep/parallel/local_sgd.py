@@ -76,9 +76,9 @@ class LocalSgdStrategy(WholeModel):
 
     def first_micro_batch(self, batch: LocalBatch) -> int | None:
         if not self._has_peers:
-            return 0
-        leads = self.replica.index == 0 and batch.micro_batches
-        return batch.micro_batches[0].number if leads else None
+            return batch.first
+        filled = [each for each in batch.micro_batches if each.samples] or batch.micro_batches
+        return filled[0].number if self.replica.index == 0 and filled else None
 
     def end_pass(self, sums: means.Sums, count: float) -> None:
         self._count += count

@@ -107,7 +107,7 @@ def check_sync(sync: Any, world: World, loader: Loader, precision: str) -> None:
         reason = "compression rounds each worker's share by itself. Leave out compress"
     elif loader.sharded:
         reason = "a sharded stream splits itself by the workers. Let instep split it"
-    elif loader.micro_batch is None:
+    elif not loader.has_fixed_cut:
         reason = "the Loader has no micro_batch to cut a batch by. Give it one"
     if reason and world.exact:
         raise UsageError(
@@ -118,7 +118,7 @@ def check_sync(sync: Any, world: World, loader: Loader, precision: str) -> None:
 
 def sync_notes(sync: AllReduce | DiLoCo, loader: Loader, cut_sensitive: list[str]) -> list[str]:
     """For a job of several workers, whose model has layers of these kinds."""
-    if isinstance(sync, AllReduce) and cut_sensitive and loader.micro_batch is None:
+    if isinstance(sync, AllReduce) and cut_sensitive and not loader.has_fixed_cut:
         return [
             f"with {' and '.join(cut_sensitive)} and no micro_batch, the result depends on the "
             "number of workers. Give the Loader a micro_batch to avoid that."

@@ -97,7 +97,12 @@ def has_batch_norm(model: nn.Module) -> bool:
 def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
     kinds = layers_that_depend_on_the_split(model)
     found = sync_notes(sync, loader, kinds) if world.size > 1 else []
-    if loader.global_batch and not loader.sharded:
+    if loader.is_stream and not loader.has_lanes and not loader.sharded:
+        found.append(
+            "every worker reads all of an IterableDataset, and a resume replays it. With "
+            "instep.Stream each reads only its part, and a resume goes straight to its place."
+        )
+    if loader.global_batch and not loader.sharded and loader.sizes is None:
         count = len(plan.cut(loader.global_batch, loader.micro_batch, world.size))
         if count < world.size:
             found.append(

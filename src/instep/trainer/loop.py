@@ -3,9 +3,10 @@
 import sys
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.loader import Loader
@@ -64,8 +65,19 @@ class Loop:
 
     def epochs(self, n: int, limit: int | None) -> Iterator[Epoch]:
         # Weak, since Python tells of a `break` by dropping the last reference.
+        self._running: Callable[[], Generator[Any, None, None] | None]
         self._running = weakref.ref(epochs := self._epochs(n, limit))
         return epochs
+
+    def batches(self, limit: int) -> Iterator[Batch]:
+        def of_all_epochs() -> Generator[Batch, None, None]:
+            with closing(self._epochs(sys.maxsize, limit)) as epochs:
+                for epoch in epochs:
+                    for batch in epoch:  # noqa: UP028 (`yield from` would close the epoch first)
+                        yield batch
+
+        self._running = weakref.ref(batches := of_all_epochs())
+        return batches
 
     def _epochs(self, n: int, limit: int | None) -> Generator[Epoch, None, None]:
         self._limit = limit

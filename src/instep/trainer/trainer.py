@@ -163,7 +163,9 @@ class Trainer:
                 one_pass = CapturedLoss(world, trained, mixed)
             return AnyLoss(one_pass, TwoPassLoss(world, strategy.replica, trained, mixed, compile))
 
-        carried = CarriedState(world, split_is_fixed=loader.micro_batch is not None)
+        carried = CarriedState(
+            world, split_is_fixed=loader.micro_batch is not None and loader.sizes is None
+        )
         hooks = [carried, *hooks_for(world, strategy.replica, model)]
         self._step = step = Step(
             world,
@@ -184,7 +186,7 @@ class Trainer:
         parts += [RngState(world.device), self._best]
         parts += [Hyperparameters(world, optimizers, state, override, results.record_override)]
         parts += [results, meter, log]
-        selectors: list[Selector] = [fixed, strategy, step, carried, user_state, self._best]
+        selectors: list[Selector] = [fixed, strategy, step, carried, source, user_state, self._best]
         monitor = Monitor(world, folder, log, meter, progress)
         resumability = Resumability(world, model, optimizers, state)
         saver = Saver(
@@ -229,6 +231,13 @@ class Trainer:
         n = whole_number("The number of epochs", n, least=0)
         limit = None if steps is None else whole_number("steps", steps, least=0)
         return self._loop.epochs(n, limit)
+
+    def batches(self, steps: int) -> Iterator[Batch]:
+        """Iterate over the batches of as many epochs as it takes, until `steps` are done in all.
+
+        It ends, is extended and is paused as `epochs` is.
+        """
+        return self._loop.batches(whole_number("steps", steps, least=0))
 
     def step(
         self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None

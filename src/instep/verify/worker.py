@@ -101,7 +101,7 @@ class RecordingTrainer(Trainer):
         values["loader"] = self._with_a_fixed_split(values["loader"], values["model"], sync)
         torch.set_num_threads(1)
         if sync == AllReduce() and not getattr(values["loader"], "sharded", True):
-            world.exact = values["loader"].micro_batch is not None
+            world.exact = values["loader"].has_fixed_cut
         values |= {"run_dir": self.orders.run_dir, "checkpoint_every": 10**9, "progress": False}
         values |= {"compile": False, "capture": False, "tensorboard": False, "trackers": ()}
         values |= {"keep": instep.Keep(None), "rewind_to": None, "start_from": self.orders.start}
@@ -125,7 +125,7 @@ class RecordingTrainer(Trainer):
         if not isinstance(loader, Loader):
             return loader
         record, kinds = self.record, checks.layers_that_depend_on_the_split(model)
-        if "BatchNorm" in kinds or (kinds and loader.micro_batch is None):
+        if "BatchNorm" in kinds or (kinds and not loader.has_fixed_cut):
             by = "micro_batch" if loader.micro_batch else "the workers, as there is no micro_batch"
             record.unchecked.append(f"{' and '.join(kinds)}, whose result by design follows {by}")
         if sync != AllReduce():
@@ -136,6 +136,8 @@ class RecordingTrainer(Trainer):
             record.depends_on_workers = "SyncBatchNorm needs a worker for each micro-batch"
             if self.orders.probes:
                 (loader := copy.copy(loader)).micro_batch = None
+        elif loader.has_lanes or loader.sizes is not None:
+            pass
         elif self.orders.micro_batch:
             (loader := copy.copy(loader)).micro_batch = self.orders.micro_batch
         elif loader.micro_batch is None:
@@ -150,6 +152,9 @@ class RecordingTrainer(Trainer):
         length = max(EPOCH_STEPS, self.orders.steps // max(1, n) + 1)
         self._loop.source = cast(Source, _ShortEpochs(self._source, length))
         return super().epochs(n, steps=steps)
+
+    def batches(self, steps: int) -> Iterator[Batch]:
+        return (batch for epoch in self.epochs(sys.maxsize, steps=steps) for batch in epoch)
 
     def backward(self, batch: Batch, *, loss_fn: Any = None, optimizer: Any = None) -> torch.Tensor:
         if batch is not self._last_batch:

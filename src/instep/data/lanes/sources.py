@@ -1,0 +1,177 @@
+"""The recipes that read: a function of a lane or of a file, and a Hugging Face data set."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from instep import rng
+from instep.data.lanes import dealing, hugging_face, survey
+from instep.data.lanes.cursor import Cursor
+from instep.data.lanes.dealing import Share
+from instep.data.lanes.lane import Lane, Opening
+from instep.errors import DataError, UsageError, name_some
+from instep.tracebacks import describe
+
+# With fewer files a lane than this, Parquet files are dealt by their row groups.
+_FILES_A_LANE = 4
+
+
+class _Source(ABC):
+    sources = 1
+
+    @abstractmethod
+    def read(self, file: int, opening: Opening, surveyed: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def name(self, file: int, surveyed: dict[str, Any]) -> str: ...
+
+    def shares(self, opening: Opening, surveyed: dict[str, Any]) -> list[Share]:
+        shares = dealing.deal(surveyed["weights"], opening.sizes)[opening.lane]
+        if not opening.shuffles:
+            return shares
+        generator = rng.generator(*opening.key, "files", opening.lane)
+        return [shares[index] for index in torch.randperm(len(shares), generator=generator)]
+
+    def first_key(self, file: int, opening: Opening) -> rng.Key:
+        return *opening.key, "open", file
+
+    def open(self, opening: Opening, survey: list[dict[str, Any]], position: Any) -> Lane:
+        return _SharesLane(self, opening, survey[0], position)
+
+
+class LaneFunction(_Source):
+    description = "a function"
+
+    def __init__(self, function: Callable[[int, int], Any]) -> None:
+        self._function = function
+
+    def survey(self, lanes: int) -> list[dict[str, Any]]:
+        return [{"files": {}, "weights": [1] * lanes}]
+
+    def shares(self, opening: Opening, surveyed: dict[str, Any]) -> list[Share]:
+        return [Share(opening.lane)]
+
+    def first_key(self, file: int, opening: Opening) -> rng.Key:
+        return *opening.key, "open"
+
+    def read(self, file: int, opening: Opening, surveyed: dict[str, Any]) -> Any:
+        return self._function(opening.lane, len(opening.sizes))
+
+    def name(self, file: int, surveyed: dict[str, Any]) -> str:
+        return f"what {getattr(self._function, '__name__', 'the function')} gives"
+
+
+class FileFunction(_Source):
+    def __init__(self, function: Callable[[Any], Any], files: Sequence[Any], balance: bool) -> None:
+        self._function, self._files, self._balance = function, files, balance
+        self.description = "files" if balance else "files in turn"
+
+    def survey(self, lanes: int) -> list[dict[str, Any]]:
+        return [_surveyed([os.fspath(each) for each in self._files], self._balance)]
+
+    def read(self, file: int, opening: Opening, surveyed: dict[str, Any]) -> Any:
+        return self._function(self._files[file])
+
+    def name(self, file: int, surveyed: dict[str, Any]) -> str:
+        return os.fspath(self._files[file])
+
+
+class Dataset(_Source):
+    def __init__(self, dataset: Any, balance: bool) -> None:
+        if hugging_face.is_split_by_node(dataset):
+            raise UsageError("The data set is split by node already. Leave that to the Stream.")
+        self._whole, self._balance, self._by_row_group = dataset, balance, None
+        self._is_divisible = hugging_face.runs_by_file(dataset)
+        self.description = "a data set" if balance else "a data set in turn"
+
+    def survey(self, lanes: int) -> list[dict[str, Any]]:
+        surveyed: dict[str, Any] = {"row_groups": False}
+        if self._is_divisible and self._whole.num_shards < _FILES_A_LANE * lanes:
+            # If a file cannot be divided, reading it says why, and in which lane.
+            with suppress(Exception):
+                shards = self._dataset({"row_groups": True}).num_shards
+                surveyed["row_groups"] = shards > self._whole.num_shards
+        dataset = self._dataset(surveyed)
+        surveyed |= _surveyed(hugging_face.paths(dataset), self._balance)
+        surveyed["files"] = survey.describe(hugging_face.paths(self._whole))
+        shards = dataset.num_shards if self._is_divisible else 1
+        if len(surveyed["weights"]) != shards:
+            surveyed["weights"] = [1] * shards
+        return [surveyed]
+
+    def _dataset(self, surveyed: dict[str, Any]) -> Any:
+        if surveyed["row_groups"] and self._by_row_group is None:
+            self._by_row_group = self._whole.reshard()
+        return self._by_row_group if surveyed["row_groups"] else self._whole
+
+    def read(self, file: int, opening: Opening, surveyed: dict[str, Any]) -> Any:
+        dataset, shards = self._dataset(surveyed), len(surveyed["weights"])
+        if hugging_face.is_empty_parquet(self.name(file, surveyed)):
+            return []
+        return dataset.shard(shards, file) if shards > 1 else dataset
+
+    def name(self, file: int, surveyed: dict[str, Any]) -> str:
+        paths = hugging_face.paths(self._dataset(surveyed))
+        if len(paths) == len(surveyed["weights"]):
+            return paths[file].rpartition("::")[2]
+        return f"shard {file} of the data set" + (f" ({name_some(paths)})" if paths else "")
+
+
+def _surveyed(paths: Sequence[str], balance: bool) -> dict[str, Any]:
+    """A file that is there several times is divided into that many shards."""
+    files, names = survey.describe(paths), survey.short_names(paths)
+    known = [size for size, _ in files.values() if size]
+    usual, times = fmean(known) if known else 1, Counter(names)
+    sizes = (usual if files[name][0] is None else files[name][0] for name in names)
+    pairs = zip(names, sizes, strict=True)
+    return {"files": files, "weights": [s / times[n] if balance else int(s > 0) for n, s in pairs]}
+
+
+class _SharesLane:
+    """A lane's shares of files, one after the other."""
+
+    def __init__(
+        self, source: _Source, opening: Opening, surveyed: dict[str, Any], position: Any
+    ) -> None:
+        self._source, self._opening, self._surveyed = source, opening, surveyed
+        self._shares = source.shares(opening, surveyed)
+        self._index: int = position[0] if position else 0
+        self._saved: Any = position[1] if position else None
+        self._cursor: Cursor | None = None
+
+    def take(self, count: int) -> list[Any]:
+        rows: list[Any] = []
+        while len(rows) < count and self._index < len(self._shares):
+            share = self._shares[self._index]
+            try:
+                self._cursor = self._cursor or self._open(share.file)
+                rows += self._cursor.take(count - len(rows), share.first, share.step)
+            except Exception as error:  # Each reader has classes of its own.
+                name, lanes = (
+                    self._source.name(share.file, self._surveyed),
+                    len(self._opening.sizes),
+                )
+                raise DataError(
+                    f"Lane {self._opening.lane} of {lanes} cannot read {name}:\n{describe(error)}"
+                ) from None
+            if len(rows) < count:
+                self._index, self._saved, self._cursor = self._index + 1, None, None
+        return rows
+
+    def _open(self, file: int) -> Cursor:
+        source, opening = self._source, self._opening
+
+        def make() -> Any:
+            return source.read(file, opening, self._surveyed)
+
+        keys = source.first_key(file, opening), (*opening.key, "read", file)
+        return Cursor(make, opening.rng, *keys, self._saved)
+
+    def position(self) -> Any:
+        return [self._index, self._cursor.position() if self._cursor else self._saved]
