@@ -211,7 +211,8 @@ def _race_tokens(rounds: int) -> dict[bool, list[float]]:
 
 
 def _peak_of(by_size: bool) -> float:
-    assert sum(islice(_token_steps(world := instep.init(threads=1), by_size), 10))
+    world = instep.init(threads=1)
+    assert sum(islice(_token_steps(world, by_size), 10))
     return max(world.gather(peak_memory())) / 1e6
 
 

@@ -4,9 +4,11 @@ A DataError comes back as a value: torch would put a whole traceback into its me
 """
 
 import os
+import pickle
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from instep import hardware
 from instep.errors import DataError
+from instep.memory import raw
+
+_SMALL = 1 << 17
 
 
 class _Calls(Dataset[Any]):
@@ -49,6 +54,46 @@ def load_ahead(
         if isinstance(loaded, DataError):
             raise loaded
         yield loaded
+
+
+class _Inlining(pickle.Pickler):
+    def __init__(self, file: BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.shared: list[torch.Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+        # Other strides could lead to other kernels than without loader processes.
+        is_plain = is_plain and not value.is_nested and value.is_contiguous()
+        if is_plain and not value.is_quantized and 0 < value.nbytes < _SMALL:
+            return bytes(raw(value)), value.dtype, tuple(value.shape)
+        self.shared.append(value)
+        return len(self.shared) - 1
+
+
+class _Restoring(pickle.Unpickler):
+    def __init__(self, data: bytes, shared: list[torch.Tensor]) -> None:
+        super().__init__(BytesIO(data))
+        self._shared = shared
+
+    def persistent_load(self, key: Any) -> torch.Tensor:
+        if isinstance(key, int):
+            return self._shared[key]
+        data, dtype, shape = key
+        return torch.frombuffer(bytearray(data), dtype=dtype).view(shape).clone()
+
+
+def inlined(load: Callable[[Any], Any], planned: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """torch sends each tensor as shared memory, which costs more than loading a small one."""
+    (pickler := _Inlining(stream := BytesIO())).dump(load(planned))
+    return stream.getvalue(), pickler.shared
+
+
+def unpacked(sent: Sequence[Any]) -> Any:
+    """What `inlined` was given to send."""
+    return _Restoring(*sent).load()
 
 
 def _unchanged(batch: Any) -> Any:

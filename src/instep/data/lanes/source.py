@@ -1,6 +1,7 @@
 """The source for a `Stream`. Its position is a window's first step, and each lane's place there."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,7 +15,7 @@ from instep.data.lanes.lane import Opening
 from instep.data.lanes.stream import Stream
 from instep.data.lanes.windows import Reader, Window
 from instep.data.plan import LocalBatch, MicroBatch
-from instep.data.processes import load_ahead
+from instep.data.processes import inlined, load_ahead, unpacked
 from instep.device import CPU
 from instep.errors import CheckpointError, UsageError
 
@@ -98,7 +99,10 @@ class LaneSource(CountedSource):
         # Processes get plans in turn, so each gets the same lanes at every step.
         groups: Sequence[range] = [lanes[i::processes] for i in range(processes)] or [lanes]
         plans = ((number, group) for number in count(start) for group in groups)
-        loaded = load_ahead(reader, plans, processes, self._world.device)
+        loaded: Iterator[Any] = map(reader, plans)
+        if processes:
+            sent = load_ahead(partial(inlined, reader), plans, processes, self._world.device)
+            loaded = map(unpacked, sent)
         for parts in zip(*[loaded] * len(groups), strict=False):
             micro_batches = sorted((m for each, _ in parts for m in each), key=lambda m: m.number)
             yield micro_batches, {lane: w for _, each in parts for lane, w in each.items()}

@@ -19,7 +19,9 @@ from instep.errors import DataError, UsageError, name_some
 from instep.tracebacks import describe
 
 # With fewer files a lane than this, Parquet files are dealt by their row groups.
-_FILES_A_LANE = 4
+_FILES_A_LANE = 16
+# Opening a shard takes time in step with their number.
+_MOST_ROW_GROUPS = 20_000
 
 
 class _Source(ABC):
@@ -96,7 +98,7 @@ class Dataset(_Source):
             # If a file cannot be divided, reading it says why, and in which lane.
             with suppress(Exception):
                 shards = self._dataset({"row_groups": True}).num_shards
-                surveyed["row_groups"] = shards > self._whole.num_shards
+                surveyed["row_groups"] = self._whole.num_shards < shards <= _MOST_ROW_GROUPS
         dataset = self._dataset(surveyed)
         surveyed |= _surveyed(hugging_face.paths(dataset), self._balance)
         surveyed["files"] = survey.describe(hugging_face.paths(self._whole))
