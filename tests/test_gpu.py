@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import instep
 from instep.jobs import toy
 from instep.jobs.common.options import Options
-from tests import exact_model
+from tests import exact_model, transformer
 from tests.data.test_sources import rows_of_a_changing_data_set
 from tests.processes import error_on, on_all, outcome, summary
 from tests.reference import (
@@ -100,6 +100,16 @@ def test_exact_mode_resumes_at_another_size(precision):
     on_all(2, work, "broken", 1, exact=True, device="cuda:0")
     on_all(3, work, "broken", 3, exact=True, device="cuda:0")
     assert outcome("broken") == outcome("whole")
+
+
+def test_a_sharded_model_has_the_whole_models_bits_over_a_resume():
+    def work(world, folder, epochs, layout):
+        transformer.train(world, folder, epochs, layout=layout, checkpoint_every=2)
+
+    on_all(1, work, "whole", 2, None, exact=True, device="cuda:0")
+    on_all(1, work, "sharded", 1, (), exact=True, device="cuda:0")
+    on_all(2, work, "sharded", 2, (), exact=True, device="cuda:0")
+    assert outcome("sharded") == outcome("whole")
 
 
 def test_compressed_rounds_agree():

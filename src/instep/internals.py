@@ -1,6 +1,6 @@
 """Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
 
-`tests/test_internals.py` fails when torch changes one. The shortcut for SGD has a public fallback.
+A test fails when torch changes one. The shortcut for SGD has a public fallback.
 """
 
 import sys

@@ -31,7 +31,7 @@ def is_shard(value: Any) -> bool:
 
 
 def has_shards(model: torch.nn.Module) -> bool:
-    return any(hasattr(module, "unshard") for module in model.modules())
+    return any(map(is_distributed, model.parameters()))
 
 
 def local(tensor: Any) -> torch.Tensor:

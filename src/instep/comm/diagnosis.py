@@ -100,7 +100,9 @@ def diagnose(workers: Sequence[WorkerStatus], timeout: float) -> Finding | None:
     longest = max(waiting, key=lambda worker: worker.unchanged, default=None)
     if longest is None or longest.unchanged < warning_time(timeout):
         return None
-    late = [w for w in workers if not w.call.name and w.call.ordinal < longest.call.ordinal]
+    # A call outside the sequence, as in a sharded pass, does not raise the ordinal.
+    reached = longest.call.ordinal + (not longest.call.shared)
+    late = [w for w in workers if not w.call.name and w.call.ordinal < reached]
     if silent:
         cause = f"{silent[0]} does not answer (stopped, or frozen), last seen at {silent[0].line}"
     elif late:

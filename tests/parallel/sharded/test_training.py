@@ -1,6 +1,7 @@
 """Ordinary code on a sharded model, against the plain loop in float64."""
 
 import copy
+import time
 from functools import partial
 
 import pytest
@@ -377,3 +378,21 @@ def test_code_that_takes_a_shard_for_the_whole_is_stopped():
             train(trainer)
 
     on_all(2, work)
+
+
+@pytest.mark.slow
+def test_the_watchdog_names_a_worker_that_is_stuck_between_two_units():
+    def work():
+        world = instep.init(timeout=4)
+
+        def stuck(model, batch):
+            hidden = model[0](batch[0])
+            time.sleep(600 * world.rank)
+            return model[2](hidden).mean()
+
+        train(trainer_for(world, instep.shard(world, mlp(), nn.Linear), stuck))
+
+    with pytest.raises(
+        instep.WorkerError, match=r"worker 1 on \S+ is stuck or slow at .*time\.sleep"
+    ):
+        instep.launch(work, workers=2)
