@@ -1,6 +1,7 @@
 """Data sets too large to list, and micro-batches that are cut by their samples' sizes."""
 
 import itertools
+import random
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -192,3 +193,28 @@ def test_sizes_that_cannot_work_are_refused():
     }.items():
         with pytest.raises(instep.UsageError, match=message):
             instep.Loader(TEXTS, 16, **options)
+
+
+def test_a_sampler_with_no_length_is_listed_before_an_evaluation_can_disturb_it():
+    class InPlace:
+        def __init__(self):
+            self.indices = list(range(30))
+
+        def __len__(self):
+            raise TypeError("no length")
+
+        def __iter__(self):
+            random.shuffle(self.indices)
+            yield from self.indices
+
+    def work(world):
+        model, loader, found = mlp(), instep.Loader(points(30), 5, sampler=InPlace()), []
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
+        with mock.patch.object(orders, "_DRAWN_AT_ONCE", 7):
+            for batch in trainer.batches(6):
+                found += batch.indices
+                trainer.step(batch)
+                trainer.evaluate(lambda *each: {"loss": cross_entropy(*each)}, loader)
+        return sorted(found)
+
+    assert on_all(1, work) == [list(range(30))]

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from typing import Any, NamedTuple
@@ -63,14 +64,20 @@ class IndexedSource(CountedSource):
     def _sampled(self) -> list[Any] | None:
         """All that the sampler gives, or its first items if the rest is left in `_drawing`."""
         loader, seed = self._loader, self._world.seed
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         if sampler is None or self._shuffles_by_key():
             return None
-        inner = getattr(sampler, "sampler", sampler)
-        is_short = isinstance(inner, Sized) and len(inner) <= orders.MOST_LISTED
-        if is_short or self._lists_all or not self._training:
+        if self._lists_all or not self._training:
             return loader.sampled(seed, self._epoch)
-        drawing = orders.Drawing(loader.sampling(self._epoch), (seed, "sampler", self._epoch))
+        length = None
+        with suppress(TypeError, NotImplementedError):
+            length = len(getattr(sampler, "sampler", sampler))
+        if length is not None and length <= orders.MOST_LISTED:
+            return loader.sampled(seed, self._epoch)
+        # Without a length it is listed too, as far as it goes, unless the data set is huge.
+        may_be_short = length is None and len(loader.dataset) <= orders.MOST_LISTED
+        key = seed, "sampler", self._epoch
+        drawing = orders.Drawing(loader.sampling(self._epoch), key, may_be_short)
         self._drawing = None if drawing.is_whole else drawing
         return drawing.first_block
 

@@ -62,23 +62,21 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 class Drawing:
     """A sampler's items, drawn a block at a time, with the draws that it would make in one go."""
 
-    def __init__(self, items: Iterator[Any], key: rng.Key) -> None:
+    def __init__(self, items: Iterator[Any], key: rng.Key, may_be_short: bool) -> None:
         self._items, self._rng = items, rng.ForkedRng(CPU)
         with self._rng:
             self._rng.seed(*key)
             self._state = rng.get_state(CPU)
-        self.first_block = self._block()
+        wanted = MOST_LISTED + 1 if may_be_short else _DRAWN_AT_ONCE
+        self.first_block = self._block(wanted)
+        self.is_whole = len(self.first_block) < wanted
 
-    def _block(self) -> list[Any]:
+    def _block(self, count: int | None = None) -> list[Any]:
         with self._rng:
             rng.set_state(self._state, CPU)
-            block = list(islice(self._items, _DRAWN_AT_ONCE))
+            block = list(islice(self._items, count or _DRAWN_AT_ONCE))
             self._state = rng.get_state(CPU)
         return block
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.first_block) < _DRAWN_AT_ONCE
 
     def __iter__(self) -> Iterator[Any]:
         """Only once."""

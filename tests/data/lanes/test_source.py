@@ -60,6 +60,9 @@ PIPELINES = {
     "its own shuffle": lambda found: found.shuffle(seed=0, buffer_size=50),
     "a batched map": lambda found: found.map(lambda rows: rows, batched=True, batch_size=70),
     "torch's format": lambda found: found.with_format("torch"),
+    "whole batches of a map": lambda found: found.map(
+        lambda rows: rows, batched=True, batch_size=325, drop_last_batch=True
+    ),
     "skip and take": lambda found: found.skip(0).take(1300),
 }
 
@@ -103,6 +106,37 @@ class Counting:
         self.next = state["next"]
 
 
+class ShufflingInAGenerator(Counting):
+    def __iter__(self):
+        random.shuffle(numbers := list(range(self.end)))
+        yield from (row | {"id": numbers[row["id"]]} for row in super().__iter__())
+
+
+@pytest.mark.slow
+def test_a_function_with_a_state_may_shuffle_before_its_first_row():
+    make_stream = partial(instep.Stream, partial(ShufflingInAGenerator, end=600), window=30)
+    for steps in (30, 45, None):
+        run(2, make_stream, "run", epochs=1, steps=steps)
+    assert sorted(*seen("run")) == list(range(600))
+
+
+@pytest.mark.slow
+def test_a_reader_whose_order_changes_is_refused_or_warned_of(capfd):
+    def unseeded(*_):
+        return ({"id": number} for number in random.Random().sample(range(10**9), 90))
+
+    corpus.write("tar", FEW)
+    shuffling = partial(
+        instep.Stream, lambda p: corpus.read_tar(p).shuffle(9), files=["files/00.tar"]
+    )
+    assert "webdataset's shuffle" in error_on(1, corpus.train, shuffling, None)
+    run(1, partial(instep.Stream, unseeded, files=["a"]), None, steps=1)
+    assert "reading a again gave other samples" in capfd.readouterr().err
+    for steps in (4, 5):
+        run(1, partial(instep.Stream, unseeded, window=11), "run", steps=steps)
+    assert "again gave other samples" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("source", [slow(shuffled_and_divided), Counting])
 def test_a_function(source):
     assert_one_result(lambda: instep.Stream(source, window=30), range(150))
@@ -115,7 +149,8 @@ def test_workers_read_only_their_lanes_and_a_resume_does_not_replay():
     run(3, make_stream, "run", epochs=1, steps=180)
     before = os.path.getsize("read")
     run(2, make_stream, "run", epochs=1)
-    assert before < 1.1 * 180 * 11 and os.path.getsize("read") - before < 220 + 4 * 50
+    # Each lane reads its window again, and at most two blocks of 32.
+    assert before < 1.1 * 180 * 11 and os.path.getsize("read") - before < 220 + 4 * 75
 
 
 def test_a_sharded_model():

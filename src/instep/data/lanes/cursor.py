@@ -1,11 +1,12 @@
 """A place in one iterable, to which a resume can come back."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from instep import rng
+from instep import checksums, rng
 from instep.data.lanes import hugging_face
 
 _ROWS_AT_ONCE = 32
@@ -14,9 +15,9 @@ _ROWS_AT_ONCE = 32
 class Cursor:
     """It reads a block of rows at a time, each under a seed of its own.
 
-    An iterable with a state dict resumes at the start of a block, and any other is replayed. Up to
-    its first row an iterable draws under `first_key`, so that the lanes of a function can shuffle
-    one list alike and then divide it.
+    An iterable with a state dict resumes at the start of the block before, and any other is
+    replayed. Up to its first row an iterable draws under `first_key`, also after a resume, so that
+    the lanes of a function can shuffle one list alike and then divide it.
     """
 
     def __init__(
@@ -30,24 +31,28 @@ class Cursor:
         self._rng, self._first_key, self._key = forked, first_key, key
         forked.seed(*first_key)
         self._iterable = iterable = make()
+        _refuse_unseeded_shuffle(iterable)
         is_dataset = hugging_face.is_dataset(iterable)
-        self._has_state = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
+        self.has_state = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
         if is_dataset:
             self._iterable = iterable = hugging_face.own_copy(iterable)
-            self._has_state = hugging_face.resumes_exactly(iterable)
-        #: The current block's number, the state and the count of rows before it, and what is used.
-        self._number, self._state, self._before, self._used = -1, None, 0, 0
+            self.has_state = hugging_face.resumes_exactly(iterable)
+        #: The current block's number, the count of rows before it, and how many of it are used.
+        self._number, self._before, self._used = -1, 0, 0
+        #: The number, the rows before and the state at the start of the last two blocks.
+        self._starts: deque[list[Any]] = deque(maxlen=2)
         self._rows: list[Any] = []
-        if position and position["state"] is not None:
-            iterable.load_state_dict(copy.deepcopy(position["state"]))
-            self._number, self._state = position["block"] - 1, position["state"]
-            self._before = position["before"]
-        self._is_opened = False
-        self._blocks = (is_dataset and hugging_face.blocks(iterable)) or self._in_blocks(
-            iter(iterable)
-        )
+        self._is_opened, self._checksum = False, 0
+        if position and position["start"]:
+            number, self._before, state = position["start"]
+            iterable.load_state_dict(copy.deepcopy(state))
+            self._number = number - 1
+            self._starts.append(position["start"])
+        blocks = hugging_face.blocks(iterable) if is_dataset else None
+        self._blocks = blocks or self._in_blocks(iter(iterable))
         while position and self._number < position["block"]:
             self._next_block()
+        self.is_where_it_was = not position or position["checksum"] == self._checksum
         if position:
             if len(self._rows) < position["used"] or self._before != position["before"]:
                 raise EOFError("it has fewer rows than when the checkpoint was written")
@@ -58,15 +63,18 @@ class Cursor:
             yield block
 
     def _next_block(self) -> bool:
-        if self._has_state and self._is_opened:
-            self._state = copy.deepcopy(self._iterable.state_dict())
         self._number, self._before, self._used = self._number + 1, self._before + len(self._rows), 0
-        if self._number:
-            self._rng.seed(*self._key, self._number)
-        else:
+        if not self._is_opened:
             self._rng.seed(*self._first_key, "first")
+        else:
+            if self.has_state:
+                state = copy.deepcopy(self._iterable.state_dict())
+                self._starts.append([self._number, self._before, state])
+            self._rng.seed(*self._key, self._number)
         block, self._is_opened = next(self._blocks, None), True
         self._rows = block or []
+        if not self.has_state:
+            self._checksum = checksums.of_value(self._rows[:1])
         return block is not None
 
     def take(self, count: int, first: int, step: int) -> list[Any]:
@@ -81,4 +89,16 @@ class Cursor:
 
     def position(self) -> dict[str, Any]:
         place = {"block": self._number, "before": self._before, "used": self._used}
-        return place | {"state": self._state}
+        start = self._starts[0] if len(self._starts) == 2 else None
+        return place | {"start": start, "checksum": self._checksum}
+
+
+def _refuse_unseeded_shuffle(iterable: Any) -> None:
+    is_webdataset = type(iterable).__module__.startswith("webdataset")
+    for stage in getattr(iterable, "pipeline", ()) if is_webdataset else ():
+        is_shuffle = getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle"
+        if is_shuffle and stage.kw.get("seed") is None and stage.kw.get("rng") is None:
+            raise ValueError(
+                "webdataset's shuffle has another order each time, so rows would be lost and "
+                "repeated. Leave it out, and pass shuffle=True to the Loader."
+            )

@@ -19,6 +19,7 @@ _BY_FILE = {
     "SelectColumnsIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
+_SPAN_FILES = ("with_indices", "drop_last_batch")
 # These hold rows that their state does not, or stop by a count that is not part of it.
 _LOSE_ROWS = ("Shuffled", "Cycling", "Interleaved", "Step")
 _ROWS_AT_ONCE = 256
@@ -50,7 +51,7 @@ def is_split_by_node(dataset: Any) -> bool:
 
 def runs_by_file(dataset: Any) -> bool:
     return all(
-        type(step).__name__ in _BY_FILE and not getattr(step, "with_indices", False)
+        type(step).__name__ in _BY_FILE and not any(getattr(step, k, False) for k in _SPAN_FILES)
         for step in _steps(dataset._ex_iterable)
     )
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from instep import rng
+from instep import checksums, rng
 from instep.data.lanes import dealing, hugging_face, survey
 from instep.data.lanes.cursor import Cursor
 from instep.data.lanes.dealing import Share
 from instep.data.lanes.lane import Lane, Opening
-from instep.errors import DataError, UsageError, name_some
+from instep.errors import DataError, UsageError, name_some, notice
 from instep.tracebacks import describe
 
 # With fewer files a lane than this, Parquet files are dealt by their row groups.
@@ -94,7 +94,9 @@ class Dataset(_Source):
 
     def survey(self, lanes: int) -> list[dict[str, Any]]:
         surveyed: dict[str, Any] = {"row_groups": False}
-        if self._is_divisible and self._whole.num_shards < _FILES_A_LANE * lanes:
+        # Behind its own shuffle, `datasets` sleeps for seconds at the end of each Parquet shard.
+        is_plain = self._is_divisible and hugging_face.resumes_exactly(self._whole)
+        if is_plain and self._whole.num_shards < _FILES_A_LANE * lanes:
             # If a file cannot be divided, reading it says why, and in which lane.
             with suppress(Exception):
                 shards = self._dataset({"row_groups": True}).num_shards
@@ -152,7 +154,7 @@ class _SharesLane:
         while len(rows) < count and self._index < len(self._shares):
             share = self._shares[self._index]
             try:
-                self._cursor = self._cursor or self._open(share.file)
+                self._cursor = self._cursor or self._open(share)
                 rows += self._cursor.take(count - len(rows), share.first, share.step)
             except Exception as error:  # Each reader has classes of its own.
                 name, lanes = (
@@ -166,14 +168,29 @@ class _SharesLane:
                 self._index, self._saved, self._cursor = self._index + 1, None, None
         return rows
 
-    def _open(self, file: int) -> Cursor:
-        source, opening = self._source, self._opening
-
-        def make() -> Any:
-            return source.read(file, opening, self._surveyed)
-
+    def _open(self, share: Share) -> Cursor:
+        source, opening, file = self._source, self._opening, share.file
         keys = source.first_key(file, opening), (*opening.key, "read", file)
-        return Cursor(make, opening.rng, *keys, self._saved)
+
+        def opened(position: Any) -> Cursor:
+            return Cursor(
+                lambda: source.read(file, opening, self._surveyed), opening.rng, *keys, position
+            )
+
+        cursor = opened(self._saved)
+        is_repeatable = cursor.is_where_it_was
+        if share.step > 1 and not share.first and self._saved is None and not cursor.has_state:
+            is_repeatable = (
+                len({checksums.of_value(opened(None).take(4, 0, 1)) for _ in range(2)}) == 1
+            )
+            cursor = opened(None)
+        if not is_repeatable:
+            notice(
+                f"warning: reading {source.name(file, self._surveyed)} again gave other samples. "
+                "If their order differs, a resume and lanes that share a file lose and repeat "
+                "rows. Draw only from the global generators, and give the Loader shuffle=True."
+            )
+        return cursor
 
     def position(self) -> Any:
         return [self._index, self._cursor.position() if self._cursor else self._saved]
