@@ -150,3 +150,17 @@ def test_a_resume_reads_only_what_that_worker_needs(kind, most):
 
     on_all(3, work)
     assert all(most - 0.2 < share < most for share in on_all(3, work))
+
+
+def test_a_large_snapshot_is_of_its_own_step_when_its_memory_is_used_again():
+    def work(world):
+        model, fingerprints = mlp(hidden=1300).insert(1, nn.Linear(1300, 1300).double()), {}
+        trainer = trainer_for(world, model, checkpoint_every=1, keep=4)
+        for batch in trainer.batches(4):
+            trainer.step(batch)
+            fingerprints[trainer.steps] = instep.fingerprint(model)
+        for steps, expected in fingerprints.items():
+            model.load_state_dict(instep.SavedRun("run").weights(steps))
+            assert instep.fingerprint(model) == expected
+
+    on_all(2, work)

@@ -9,6 +9,7 @@ import pytest
 
 import instep
 from instep.report import page, reading
+from instep.storage.locations import open_folder
 from tests.jobs.albums import COLOURS, write_untidy
 from tests.jobs.test_images import SMALL
 from tests.jobs.test_jobs import job
@@ -76,10 +77,10 @@ def test_a_run_that_is_still_going_and_then_killed_in_mid_line():
     going.process.kill()
     going.finish(None)
     assert "running or stopped" in shown and "worker 0 on" in shown
-    whole = reading.read(Path("run"), "run").steps
+    whole = reading.read(open_folder("run"), "run").steps
     with Path("run/metrics.jsonl").open("a") as log:
         log.write('{"step": 1000, "lo')
-    assert 0 < whole == reading.read(Path("run"), "run").steps
+    assert 0 < whole == reading.read(open_folder("run"), "run").steps
 
 
 def test_an_ended_and_an_unfinished_run_share_the_rows_of_their_results():

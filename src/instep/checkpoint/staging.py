@@ -8,9 +8,11 @@ from contextlib import suppress
 
 import torch
 
+from instep.hardware import LINUX
 from instep.storage.tensor_files import TensorType
 
 _ALIGNMENT = 64
+_MADV_WIPEONFORK = 18
 _LEAST_TO_KEEP = 16 << 20
 
 
@@ -55,7 +57,9 @@ def _new_memory(size: int) -> mmap.mmap:
     # Room to spare costs nothing until it is used.
     memory = mmap.mmap(-1, size + size // 4 + _LEAST_TO_KEEP, mmap.MAP_PRIVATE)
     _advise(memory, "MADV_HUGEPAGE")
-    _advise(memory, "MADV_DONTFORK")  # With loader processes, each page would be copied again.
+    if LINUX:  # Or after a loader process is forked, each page would be copied again.
+        with suppress(OSError):
+            memory.madvise(_MADV_WIPEONFORK)
     return memory
 
 

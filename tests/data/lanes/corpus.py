@@ -72,7 +72,12 @@ def stream(kind, keeps=None, window=30):
         found = dataset(kind)
         found = found.filter(lambda row: row["id"] % keeps == 0).map(noisy) if keeps else found
         return instep.Stream(found, window=window)
-    read = read_tar if kind == "tar" else read_lines
+
+    def read(path):
+        if kind != "tar":
+            return read_lines(path)
+        return read_tar(path).select(lambda row: row["id"] % (keeps or 1) == 0)
+
     return instep.Stream(read, files=sorted(Path("files").iterdir()), window=window)
 
 

@@ -45,14 +45,22 @@ CASES = [(kind, layout) for kind in ("jsonl", "parquet", "jsonl.gz", "tar") for 
 @pytest.mark.parametrize(("kind", "layout"), [c if c in QUICK else slow(*c) for c in CASES])
 def test_files(kind, layout):
     on_all(1, lambda _: corpus.write(kind, LAYOUTS[layout]))
-    assert_one_result(partial(corpus.stream, kind), range(sum(LAYOUTS[layout])), layout == "even")
+    kills = (kind, layout) not in QUICK
+    assert_one_result(partial(corpus.stream, kind), range(sum(LAYOUTS[layout])), kills)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz"])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "tar"])
 def test_a_filter_that_drops_most_rows_and_a_map_that_draws(kind):
     on_all(1, lambda _: corpus.write(kind, [900, 2000, 0, 700, 10]))
-    assert_one_result(partial(corpus.stream, kind, keeps=19), range(0, 3610, 19))
+    assert_one_result(partial(corpus.stream, kind, keeps=19), range(0, 3610, 19), kills=True)
+
+
+def interleaved(found):
+    import datasets
+
+    halves = [found.filter(lambda row, n=n: row["id"] % 2 == n) for n in (0, 1)]
+    return datasets.interleave_datasets(halves)
 
 
 PIPELINES = {
@@ -63,6 +71,7 @@ PIPELINES = {
     "whole batches of a map": lambda found: found.map(
         lambda rows: rows, batched=True, batch_size=325, drop_last_batch=True
     ),
+    "interleaved": interleaved,
     "skip and take": lambda found: found.skip(0).take(1300),
 }
 
@@ -72,13 +81,18 @@ PIPELINES = {
 def test_a_data_sets_pipeline_resumes_within_a_file(pipeline):
     on_all(1, lambda _: corpus.write("jsonl.gz", [300, 400, 300, 300]))
 
+    def make_dataset():
+        return PIPELINES[pipeline](corpus.dataset("jsonl.gz"))
+
     def make_stream():
-        return instep.Stream(PIPELINES[pipeline](corpus.dataset("jsonl.gz")), window=30)
+        return instep.Stream(make_dataset(), window=30)
 
     run(1, make_stream, "one", epochs=1)
     for workers, steps in ((2, 40), (1, 95), (2, None)):
         run(workers, make_stream, "broken", epochs=1, steps=steps)
-    assert sorted(*seen("one")) == list(range(1300)) and outcome("broken") == outcome("one")
+    (plain,) = on_all(1, lambda _: [int(row["id"]) for row in make_dataset()])
+    assert sorted(*seen("one")) == sorted(plain) and len(plain) >= 1299
+    assert outcome("broken") == outcome("one")
 
 
 def shuffled_and_divided(lane, lanes):
