@@ -116,3 +116,16 @@ def test_a_resume_keeps_the_global_batch_that_batch_size_first_gave():
         with pytest.raises(instep.CheckpointError, match=words):
             job("toy", 3, **{"batch_size": 32, "exact": True} | change)
     assert contents("run") == before
+
+
+@pytest.mark.slow
+def test_a_job_keeps_checkpoints_and_goes_back_with_another_rate():
+    train = [*INSTEP, "train", "toy", "--out", "run", "--steps", 12, "--keep", 1]
+    run(*train, "--keep-every", 5, "--keep-best", "loss")
+    saved = instep.SavedRun("run")
+    assert [each.steps for each in saved.checkpoints()] == [5, 10, 12]
+    assert saved.checkpoint("best").best["value"] == summary("run")["metrics"]["loss"]
+    run(*INSTEP, "rewind", "run", 5)
+    assert "holds another run" in run(*train, "--lr", 0.0001, status=1)
+    run(*train, "--lr", 0.0001, "--override-lr")
+    assert [(each["step"], each["now"]) for each in summary("run")["overrides"]] == [(5, 0.0001)]
