@@ -164,7 +164,6 @@ class Writer:
         places, new = pieces.lay_out(by_rank, self._places, present[folder.disk[0]], stem)
         try:
             written = self._on_all(lambda: self._write_files(draft, places, new[group.index], stem))
-            files = {file: stated for each in written for file, stated in each.files.items()}
             if len(folder.disks) > 1:
                 wanted = {f"{CHECKPOINTS}/{f}" for each in written for f in each.for_all_disks}
                 held = {
@@ -182,7 +181,7 @@ class Writer:
         except CheckpointError:
             self._on_writers(lambda: self._catalog.discard(stem, name))
             raise
-        self._places, self._files = places, files
+        self._places, self._files = places, _files_of(written)
         # Only now that every disk has this one.
         self._on_writers(lambda: self._catalog.prune(self._keep))
 
@@ -251,7 +250,7 @@ class Writer:
         folder, document = self._folder, f"{stem}-shared.json"
         if isinstance(shared, UsageError):
             raise shared
-        files = {file: stated for each in written for file, stated in each.files.items()}
+        files = _files_of(written)
         files[document] = self._write_document(document, shared)
         sizes = self._catalog.data_sizes()
         for rank in folder.disk:
@@ -273,6 +272,10 @@ class Writer:
 def new_stem(serial: int, token: str) -> str:
     """With a token, no file of another attempt can be taken for one of this."""
     return f"{DATA}/{serial:06d}-{token}"
+
+
+def _files_of(written: list[_Written]) -> Files:
+    return {file: stated for each in written for file, stated in each.files.items()}
 
 
 def _joined(table: Table, written: list[_Written]) -> Table | UsageError:

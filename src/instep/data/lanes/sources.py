@@ -103,7 +103,8 @@ class Dataset(_Source):
                 surveyed["row_groups"] = self._whole.num_shards < shards <= _MOST_ROW_GROUPS
         dataset = self._dataset(surveyed)
         surveyed |= _surveyed(hugging_face.paths(dataset), self._balance)
-        surveyed["files"] = survey.describe(hugging_face.paths(self._whole))
+        if surveyed["row_groups"]:  # A file with no row group is one of the stream's too.
+            surveyed["files"] = survey.describe(hugging_face.paths(self._whole))
         shards = dataset.num_shards if self._is_divisible else 1
         if len(surveyed["weights"]) != shards:
             surveyed["weights"] = [1] * shards

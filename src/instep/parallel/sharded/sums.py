@@ -1,14 +1,12 @@
 """Where a worker adds up its rows of a unit's gradient, as the micro-batches' parts arrive."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from instep.comm.channel import Take
 from instep.parallel import tree
-
-#: Takes one slice of each arriving micro-batch's gradient, and where the slice starts.
-Take = Callable[[Sequence[torch.Tensor], int], None]
 
 
 class ShardSum(Protocol):
