@@ -1,9 +1,10 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 from instep import UsageError
-from instep.hardware import Resources, assign_gpus, cores_for, cpu_quota, workers_by_host
+from instep.hardware import Resources, assign_gpus, cpu_quota, share_cores, workers_by_host
 
 
 def worker(machine="m", cpus=(0, 1), gpus=(), host=None):
@@ -11,10 +12,17 @@ def worker(machine="m", cpus=(0, 1), gpus=(), host=None):
 
 
 def test_cores_are_shared_only_by_workers_that_may_run_on_them():
-    assert cores_for(0, [worker(), worker()]) == 1
-    assert cores_for(0, [worker(cpus=[0, 1]), worker(cpus=[2, 3])]) == 2
-    assert cores_for(0, [worker("a"), worker("b")]) == 2
-    assert cores_for(0, [worker(host="one"), worker(host="two")]) == 1
+    assert share_cores([worker(), worker()])[0] == 1
+    assert share_cores([worker(cpus=[0, 1]), worker(cpus=[2, 3])])[0] == 2
+    assert share_cores([worker("a"), worker("b")])[0] == 2
+    assert share_cores([worker(host="one"), worker(host="two")])[0] == 1
+
+
+def test_a_quota_is_divided_only_within_its_container():
+    def in_container(name):
+        return replace(worker(cpus=range(64)), quota=4, container=name)
+
+    assert share_cores(list(map(in_container, "aab"))) == [2, 2, 4]
 
 
 def test_hosts_may_hold_ranks_that_are_not_consecutive():

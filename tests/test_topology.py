@@ -3,14 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import UsageError
-from instep.topology import (
-    Address,
+from instep.topology.launchers import (
     Topology,
     detect,
     first_host,
     refuse_unused_allocation,
     tasks_per_host,
 )
+from instep.topology.variables import Address
 
 
 @st.composite

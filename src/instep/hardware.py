@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ import psutil
 from instep.errors import UsageError
 
 LINUX = sys.platform == "linux"
+USUAL_DESCRIPTORS = 96
+_CGROUP = Path("/sys/fs/cgroup")
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,23 +34,33 @@ class Resources:
     #: Equal for workers of one host. Network namespaces share a name but are separate hosts.
     host: str
     cpus: list[int]
-    #: The physical cores' worth of time that `cpus` and the cgroup's quota allow.
+    #: The physical cores among `cpus`.
     cores: float
     #: The UUIDs of the GPUs that it may use.
     gpus: list[str]
+    #: The cores' worth of time that its container allows, and a name that is that container's own.
+    quota: float = math.inf
+    container: str = ""
 
 
 def local_resources(host_index: int | None, gpus: list[str]) -> Resources:
     name = socket.gethostname()
     machine, network, cpus = name, 0, list(range(os.cpu_count() or 1))
+    quota, container = math.inf, ""
     if LINUX:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = os.stat("/proc/self/ns/net").st_ino
         cpus = sorted(os.sched_getaffinity(0))
+        quota, container = cpu_quota(_CGROUP), _container(_CGROUP)
     logical = psutil.cpu_count() or 1
-    physical_share = (psutil.cpu_count(logical=False) or logical) / logical
-    cores = min(len(cpus) * physical_share, cpu_quota(Path("/sys/fs/cgroup")))
-    return Resources(name, machine, f"{machine}/{network}/{host_index}", cpus, cores, gpus)
+    cores = len(cpus) * (psutil.cpu_count(logical=False) or logical) / logical
+    host = f"{machine}/{network}/{host_index}"
+    return Resources(name, machine, host, cpus, cores, gpus, quota, container)
+
+
+def _container(cgroup: Path) -> str:
+    """Each container sees its own cgroup at the same path, but as another folder."""
+    return str([each.stat().st_ino for each in (cgroup, cgroup / "cpu") if each.exists()])
 
 
 def cpu_quota(cgroup: Path) -> float:
@@ -60,12 +73,40 @@ def cpu_quota(cgroup: Path) -> float:
     return math.inf
 
 
-def cores_for(rank: int, workers: Sequence[Resources]) -> float:
-    """A worker's cores, divided among the workers that may run on any of them."""
-    mine = workers[rank]
-    cpus = set(mine.cpus)
-    sharers = sum(w.machine == mine.machine and not cpus.isdisjoint(w.cpus) for w in workers)
-    return mine.cores / sharers
+def memory_limit(cgroup: Path = _CGROUP) -> int:
+    """The bytes that new processes could get, on this machine and in its container."""
+    files = (cgroup / name for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    return min([free, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def share_cores(workers: Sequence[Resources]) -> list[float]:
+    """Each worker's cores: divided among those that may run on them, and its quota likewise."""
+    masks: dict[str, Counter[frozenset[int]]] = defaultdict(Counter)
+    for each in workers:
+        masks[each.machine][frozenset(each.cpus)] += 1
+    containers = Counter((each.machine, each.container) for each in workers)
+
+    def share(mine: Resources) -> float:
+        sharers = sum(
+            n for mask, n in masks[mine.machine].items() if not mask.isdisjoint(mine.cpus)
+        )
+        return min(mine.cores / sharers, mine.quota / containers[mine.machine, mine.container])
+
+    return list(map(share, workers))
+
+
+def allow_descriptors(count: int) -> bool:
+    """Raise this process's limit so that it may open that many beside the usual, if it can."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + USUAL_DESCRIPTORS
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except ValueError:
+            return False
+    return True
 
 
 def workers_by_host(workers: Sequence[Resources]) -> list[list[int]]:

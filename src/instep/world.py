@@ -158,7 +158,7 @@ def _default_threads(world: World) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return max(1, int(hardware.cores_for(world.rank, world.job.resources)))
+    return max(1, int(hardware.share_cores(world.job.resources)[world.rank]))
 
 
 def _set_deterministic(exact: bool) -> None:

@@ -7,7 +7,7 @@ from instep import UsageError
 from instep.cli.launching import LaunchFlags, make_plan
 from instep.comm import network
 from instep.launcher.supervisor import Plan
-from instep.topology import Address
+from instep.topology.variables import Address
 from tests.processes import INSTEP, run, slow
 from tests.test_topology import variables
 
@@ -38,6 +38,7 @@ def test_help_imports_no_torch():
             "train inception -g 4 --batch_size 128", "4 GPU workers asked for, but this host has 0"
         ),
         slow("train mnist -w 2 --exact", "--sync allreduce"),
+        ("train toy -w 100000", "more than the 2,048 that instep starts on one host"),
         ("run missing.py", "no file 'missing.py'"),
         ("run -m missing.part", "no module 'missing.part'"),
     ],

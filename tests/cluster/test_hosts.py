@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import INSTEP, Running, open_mpi, outcome, rows, run
+from tests.test_platforms import variables
 
 pytestmark = pytest.mark.cluster
 MODEL = ["-m", "tests.exact_model"]
@@ -22,6 +23,20 @@ def test_instep_run_with_a_master_whose_name_is_loopback_at_home(hosts, unbroken
             *host(*INSTEP, "run", "-n", 2, "-w", 2, "-nr", index, "--master", master, *MODEL, "run")
         )
         for index, (host, master) in enumerate(zip(hosts, masters, strict=True))
+    ]
+    assert all("of 4 on 2 hosts" in job.finish() for job in jobs)
+    assert outcome("run") == unbroken()
+
+
+def test_kubeflow_with_localhost_as_host_0s_master(hosts, unbroken):
+    jobs = [
+        Running(
+            *host(*INSTEP, "run", "-w", 2, *MODEL, "run"),
+            env=variables("Kubeflow 1.6", index, master),
+        )
+        for index, (host, master) in enumerate(
+            zip(hosts, ["localhost", hosts[0].address], strict=True)
+        )
     ]
     assert all("of 4 on 2 hosts" in job.finish() for job in jobs)
     assert outcome("run") == unbroken()

@@ -14,9 +14,12 @@ from instep import hardware
 from instep.comm import network
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.function import pickled
+from instep.launcher.limits import check_room
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
-from instep.topology import Address, detect, refuse_unused_allocation
+from instep.topology.launchers import by_launcher, detect, platform_of, refuse_unused_allocation
+from instep.topology.platforms import Platform
+from instep.topology.variables import Address, parse_hosts
 from instep.tracebacks import describe
 
 POSITIVE, FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
@@ -30,7 +33,7 @@ class LaunchFlags:
     nodes: str | None = None
     node_rank: int | None = None
     master: str | None = None
-    max_restarts: int = 0
+    max_restarts: int | None = None
 
     @property
     def count(self) -> int | None:
@@ -58,7 +61,7 @@ def launch_options(command: Command) -> Command:
     @option("-n --nodes", str, "N|MIN:MAX", "Hosts. With a range they may leave and join.")
     @option("-nr --nr --node-rank node_rank", FROM_ZERO, "R", "This host's number, from 0.")
     @option("--master", str, "HOST:PORT", "Host 0's address, and a free port on it.")
-    @option("--max-restarts", FROM_ZERO, "K", restarts, default=0)
+    @option("--max-restarts", FROM_ZERO, "K", restarts)
     @wraps(command)
     def collect(**values: Any) -> Any:
         flags = {name: values.pop(name) for name in LaunchFlags.__dataclass_fields__}
@@ -73,10 +76,16 @@ def make_plan(
     """What to start on this host, or None where a launcher has made this process a worker."""
     if flags.workers and flags.gpus and flags.workers != flags.gpus:
         raise UsageError(f"-w {flags.workers} contradicts -g {flags.gpus}. Give one of them.")
-    least, most = _parse_nodes(flags.nodes or "1")
+    given = parse_hosts("-n", flags.nodes) if flags.nodes else None
     master = Address.parse(flags.master) if flags.master else None
-    outer, index = detect(env), flags.node_rank
+    outer, index = by_launcher(env), flags.node_rank
+    least, most = given or (1, 1)
+    # With -n and all that goes with it, the platform's variables have nothing to add.
+    says_all = given is not None and (most == 1 or (master and (index is not None or least < most)))
+    platform = None if says_all else platform_of(env)
     one_task_a_host = outer.launcher == "srun" and outer.local_size == 1
+    if platform:
+        return _on_platform(flags, platform, given, master, default)
     if one_task_a_host and outer.size > 1 and least <= outer.size <= most and flags.count:
         # `srun --ntasks-per-node=1 instep run -n N -w W`: a launcher on each host.
         index = outer.rank if index is None else index
@@ -85,7 +94,7 @@ def make_plan(
     elif outer.size > 1 or outer.launcher not in ("none", "srun"):
         _check_against_launcher(flags, most, outer.launcher, outer.size, outer.local_size)
         return None
-    elif flags.count is None:
+    elif flags.count is None and not says_all:
         refuse_unused_allocation(env)
     if most > 1 and master is None:
         raise UsageError(f"-n {flags.nodes} needs --master HOST:PORT, the same on every host.")
@@ -94,15 +103,35 @@ def make_plan(
     if index is not None and index >= most:
         raise UsageError(f"-nr {index} is too large for -n {flags.nodes or 1}: it counts from 0.")
     index = index if least < most else index or 0
-    return Plan(flags.count or default(), least, most, index, master, flags.max_restarts)
+    return Plan(flags.count or default(), least, most, index, master, flags.max_restarts or 0)
 
 
-def _parse_nodes(text: str) -> tuple[int, int]:
-    least, colon, most = text.partition(":")
-    most = most if colon else least
-    if not (least.isdecimal() and most.isdecimal() and 1 <= int(least) <= int(most)):
-        raise UsageError(f"-n takes a number of hosts or MIN:MAX, as in 2 or 1:4, not {text!r}.")
-    return int(least), int(most)
+def _on_platform(
+    flags: LaunchFlags,
+    platform: Platform,
+    given: tuple[int, int] | None,
+    master: Address | None,
+    default: Callable[[], int],
+) -> Plan:
+    """Each flag replaces what the platform says of the same thing."""
+    least, most = given or (platform.hosts, platform.most_hosts)
+    index = platform.host_index if flags.node_rank is None else flags.node_rank
+    if platform.source == "WORLD_SIZE" and not given and index is None and most == flags.count:
+        least = most = 1  # It was exported for this host's workers.
+    master = master or platform.master_for_host(index)
+    said = f"{'-n' if given else platform.source} says that there are {most} hosts"
+    remedy = "To train on this host alone, pass -n 1."
+    if most > 1 and master is None:
+        raise UsageError(f"{said}, but not where. Set MASTER_ADDR, or pass --master. {remedy}")
+    if index is None and least == most > 1 and not platform.numbers_hosts:
+        raise UsageError(f"{said}, but not which this is. Set NODE_RANK, or pass -nr. {remedy}")
+    if index is not None and index >= most:
+        raise UsageError(f"{said}, so none has the number {index}: they count from 0.")
+    restarts = platform.max_restarts if flags.max_restarts is None else flags.max_restarts
+    workers = flags.count or platform.workers or default()
+    if most == 1:
+        return Plan(workers, max_restarts=restarts)
+    return Plan(workers, least, most, index, master, restarts)
 
 
 def _check_against_launcher(
@@ -114,7 +143,7 @@ def _check_against_launcher(
         "-n": flags.nodes is not None and hosts * (local_size or size // hosts) != size,
         "-nr": flags.node_rank is not None,
         "--master": flags.master is not None,
-        "--max-restarts": flags.max_restarts > 0,
+        "--max-restarts": bool(flags.max_restarts),
     }
     for flag in [flag for flag, clash in clashes.items() if clash]:
         raise UsageError(
@@ -130,18 +159,19 @@ def start(
     if flags.gpus and device == "cpu":
         raise UsageError("-g contradicts --device cpu. Use -w for CPU workers.")
     # Planned once without a server, so that a wrong flag is reported at once.
-    if make_plan(flags, os.environ, lambda: 1) is None:
+    if (plan := make_plan(flags, os.environ, lambda: 1)) is None:
         _check_size(world_size, detect(os.environ).size)
         sys.excepthook = _show_briefly
         target()
         return
+    check_room(plan.workers)
     with closing(Server()) as server:
         plan = make_plan(flags, os.environ, lambda: (device != "cpu" and server.count_gpus()) or 1)
         assert plan is not None
         if (flags.gpus or device == "cuda") and (gpus := server.count_gpus()) < plan.workers:
             raise hardware.too_few_gpus(plan.workers, gpus, "this host")
         _check_size(world_size, plan.hosts * plan.workers)
-        if plan.hosts < plan.most_hosts:
+        if plan.hosts < plan.most_hosts or plan.host_index is None:
             from instep.launcher.elastic import supervise_elastic  # It imports torch.
 
             outcome = supervise_elastic(server, plan, pickled(target))

@@ -18,9 +18,10 @@ from instep.cli.train import train
 from instep.comm import watchdog
 from instep.errors import DataError, InstepError, UsageError, notice
 from instep.jobs.common.text import as_cell, printable
+from instep.launcher.limits import check_room
 from instep.launcher.server import Server
 from instep.launcher.worker import Script
-from instep.topology import detect
+from instep.topology.launchers import by_launcher
 from instep.verify import command as verifying
 
 
@@ -51,6 +52,7 @@ def verify(
 ) -> None:
     """Say whether splitting SCRIPT, or stopping and resuming it, changes what it computes."""
     target = _script(script, arguments, is_module)
+    check_room(workers)
     with closing(Server()) as server:
         sys.exit(0 if verifying.verify(server, target, workers, steps) else 1)
 
@@ -136,6 +138,6 @@ def main() -> None:
 
 def _rank() -> int:
     try:
-        return detect(os.environ).rank
+        return by_launcher(os.environ).rank
     except UsageError:
         return 0

@@ -19,7 +19,7 @@ from instep.comm.watchdog import Reporter, Watchdog
 from instep.device import CPU, gpu_uuids
 from instep.errors import UsageError
 from instep.hardware import Resources
-from instep.topology import Topology, detect, refuse_unused_allocation
+from instep.topology.launchers import Topology, detect, refuse_unused_allocation
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def join(device: torch.device | None, timeout: float) -> Job:
     hosts = hardware.workers_by_host(resources)
     addresses = [each.get("address", network.LOOPBACK) for each in rendezvous.infos]
     names = _host_names(resources, addresses)
-    polls = hardware.cores_for(topology.rank, resources) >= 1
+    polls = hardware.share_cores(resources)[topology.rank] >= 1
     transport = Transport(topology.rank, hosts, CPU, "gloo", polls)
 
     watchdog = None

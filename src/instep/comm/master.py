@@ -6,14 +6,18 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 
 from torch.distributed import TCPStore
 
 from instep.comm import network
 from instep.comm.diagnosis import warning_time
 from instep.errors import UsageError, WorkerError, notice
-from instep.hardware import LINUX
-from instep.topology import Address, Topology
+from instep.hardware import LINUX, allow_descriptors
+from instep.topology.launchers import Topology, mpi_world
+from instep.topology.variables import Address
+
+_NAME_NO_MASTER = ("openmpi", "mpich", "srun", "pals", "pmix")
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ def find_master(topology: Topology, timeout: float) -> Master:
     given = topology.master
     if given is not None and topology.store_is_served:
         return Master(Address(network.LOOPBACK, given.port) if _is_here(topology) else given)
-    if topology.launcher in ("openmpi", "mpich", "srun") and topology.one_host and LINUX:
+    if topology.launcher in _NAME_NO_MASTER and topology.one_host and LINUX:
         return _through_local_socket(topology, timeout)
     if given is None:
         return _through_mpi(topology)
@@ -85,30 +89,30 @@ def _mpich_proxy() -> int | None:
 
 
 def _through_mpi(topology: Topology) -> Master:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
+    if (world := mpi_world()) is None:
         raise UsageError(
             "Under mpirun on several hosts the workers need worker 0's address. Install mpi4py "
             "(the extra `mpi`), or pass MASTER_ADDR and MASTER_PORT to every worker."
-        ) from error
-    if MPI.COMM_WORLD.size != topology.size:
-        library = MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\0 ")
+        )
+    if world.size != topology.size:
+        version = import_module("mpi4py.MPI").Get_library_version()
+        library = version.splitlines()[0].split(",")[0].strip("\0 ")
         raise UsageError(
             f"The launcher ({topology.launcher}) started {topology.size} workers, but mpi4py's "
-            f"library ({library}) sees {MPI.COMM_WORLD.size}: they are different MPIs. Use that "
+            f"library ({library}) sees {world.size}: they are different MPIs. Use that "
             "library's own mpirun, or pass MASTER_ADDR and MASTER_PORT to every worker."
         )
     mine = network.my_addresses()
     listener = None
     if topology.rank == 0:
         listener = network.listen(network.LOOPBACK if topology.one_host else "")
-    theirs, port = MPI.COMM_WORLD.bcast(listener and (mine, listener.getsockname()[1]))
+    theirs, port = world.bcast(listener and (mine, listener.getsockname()[1]))
     return Master(Address(network.choose_address(theirs, mine), port), listener)
 
 
-def serve(listener: socket.socket) -> TCPStore:
+def serve(listener: socket.socket, clients: int) -> TCPStore:
     """Left to make its own socket, the store would listen on every interface."""
+    allow_descriptors(clients)
     host, port = listener.getsockname()[:2]
     host, file = network.local_address(host), listener.detach()
     return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=file)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from instep.comm import network
 from instep.comm.master import Retry, find_master, serve, wait_for_master
 from instep.errors import InstepError, MismatchError, WorkerError, name_workers
-from instep.topology import Topology
+from instep.topology.launchers import Topology
 
 WorkerInfo = dict[str, Any]
 
@@ -40,9 +40,11 @@ def run_rendezvous(
     source, target = wait_for_master(master.address, retry)
     try:
         listener, port = master.listener, master.address.port
-        store: dist.Store = serve(listener) if listener else dist.TCPStore(target, port)
+        store: dist.Store = (
+            serve(listener, topology.size) if listener else dist.TCPStore(target, port)
+        )
         store.set_timeout(timedelta(seconds=timeout))
-        store = dist.PrefixStore(f"instep/{topology.job}", store)
+        store = dist.PrefixStore(f"instep/{topology.job or ''}", store)
         take_part = _collect if topology.rank == 0 else _register
         name, infos = take_part(store, topology, info | {"address": source}, retry)
     except dist.DistError:

@@ -20,7 +20,7 @@ from instep.errors import JobFailed, WorkerError, notice
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
 from instep.launcher.worker_group import STOPPED, Outcome, Placement, WorkerGroup
-from instep.topology import Address
+from instep.topology.variables import Address
 
 _JOIN_SECONDS = 600
 # With torch's defaults a survivor waits about 49 s before it goes on alone.
@@ -48,6 +48,7 @@ class _Agent(api.SimpleElasticAgent):
         placement = Placement(ranks, size, worker_group.group_rank, self._master, round_name)
         hosts = worker_group.group_world_size
         notice(f"starting {size} worker{'s' * (size > 1)} on {hosts} host{'s' * (hosts > 1)}.")
+        self._server.start_if_ended()
         self._signals.workers = WorkerGroup(self._server, self._target, placement)
         return {worker.local_rank: worker.global_rank for worker in workers}
 
@@ -117,7 +118,7 @@ def _open_store(plan: Plan, master: Address) -> tuple[TCPStore, Address]:
         with socket.socket() as probe:
             serves = probe.connect_ex(master) != 0
     if serves:
-        served = serve(listen_for(plan))
+        served = serve(listen_for(plan), plan.most_hosts * (plan.workers + 2))
         return served, Address(served.host, master.port)
     _, address = wait_for_master(master, Retry(_JOIN_SECONDS, prints=True))
     return TCPStore(address, master.port, timeout=timedelta(seconds=60)), master

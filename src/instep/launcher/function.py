@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from instep.errors import UsageError, whole_number
+from instep.launcher.limits import check_room
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
-from instep.topology import detect
+from instep.topology.launchers import by_launcher, platform_of
 
 T = TypeVar("T")
 
@@ -34,11 +35,17 @@ def launch(fn: Callable[..., T], *args: Any, workers: int = 2) -> T:
     """
     global _server
     plan = Plan(whole_number("workers", workers))
-    if (outer := detect(os.environ)).size > 1:
+    if (platform := platform_of(os.environ)) and platform.most_hosts > 1:
+        raise UsageError(
+            f"{platform.source} says that this is one of {platform.most_hosts} hosts or workers, "
+            "so launch would start a separate job in each. Start the script with `instep run`."
+        )
+    if (outer := by_launcher(os.environ)).size > 1:
         raise UsageError(
             f"This process is already one of {outer.size} workers, so launch would start a "
             "separate job in each. Call the function directly, or start the script with python."
         )
+    check_room(plan.workers)
     try:
         target = pickled(partial(fn, *args))
     except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
@@ -46,9 +53,10 @@ def launch(fn: Callable[..., T], *args: Any, workers: int = 2) -> T:
             f"launch cannot copy the function and its arguments to the workers: {error}. "
             "Make that object inside the function."
         ) from None
-    if _server is None or not _server.alive:
+    if _server is None:
         _server = Server()
         atexit.register(_server.close)
+    _server.start_if_ended()
     outcome = supervise(_server, plan, target, path=sys.path)
     if outcome.error is not None:
         raise outcome.error

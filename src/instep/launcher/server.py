@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from instep.errors import WorkerError
+from instep.hardware import allow_descriptors, die_with_parent
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -28,10 +29,17 @@ _START = (
 )
 
 
+def signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
 class Server:
     """The launcher's end."""
 
     def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
         # `python -m` puts the current folder first, which a script's own path would not have.
         paths = json.dumps(sys.path[sys.path[0] in ("", os.getcwd()) :])
@@ -45,9 +53,18 @@ class Server:
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def start_if_ended(self) -> bool:
+        if ended := self._process.poll() is not None:
+            self.close()
+            self._start()
+        return ended
+
+    def describe_end(self) -> str:
+        """Call it once the server has ended."""
+        status = self._process.wait()
+        how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with {status}"
+        which = f"on {socket.gethostname()} (process {self._process.pid})"
+        return f"the fork server {which}, which starts the workers, {how}"
 
     def count_gpus(self) -> int:
         return int(self._ask(None, []))
@@ -64,12 +81,13 @@ class Server:
         try:
             socket.send_fds(self._socket, [b"."], files)
             self._connection.send(task)
-            return self._connection.recv()
+            answer = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise WorkerError(
-                f"The process that starts the workers ended with status {self._process.wait()}. "
-                "Check that `python -c 'import torch'` works."
-            ) from None
+            hint = " Check that `python -c 'import torch'` works." * (self._process.wait() > 0)
+            raise WorkerError(f"{self.describe_end()}.{hint}") from None
+        if isinstance(answer, OSError):
+            raise WorkerError(f"This host has no room for another worker: {answer.strerror}.")
+        return answer
 
     def close(self) -> None:
         with suppress(OSError):
@@ -112,7 +130,14 @@ def serve(descriptor: int) -> Callable[[], None]:
             if task is None:
                 connection.send(_in_a_fork(lambda: sys.modules["torch"].cuda.device_count()))
                 continue
-            pid = os.fork()
+            allow_descriptors(len(children))
+            try:
+                pid = os.fork()
+            except OSError as error:
+                for file in files:
+                    os.close(file)
+                connection.send(error)
+                continue
             if pid:
                 children[pid] = Connection(files[0], readable=False)
                 for file in files[1:]:
@@ -131,7 +156,7 @@ def serve(descriptor: int) -> Callable[[], None]:
             pipe.close()
         os.close(files[0])
         os.setsid()
-        import_module("instep.hardware").die_with_parent()
+        die_with_parent()
         return lambda: task(*files[1:])
 
 

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from instep.comm import network
 from instep.errors import UsageError, notice
 from instep.launcher.server import STOP_SIGNALS, Server, kill_with_children
 from instep.launcher.worker import serve_store
 from instep.launcher.worker_group import Outcome, Placement, WorkerGroup
-from instep.topology import Address
+from instep.topology.variables import Address
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def supervise(server: Server, plan: Plan, target: bytes, path: list[str] | None 
         try:
             for attempt in range(plan.max_restarts + 1):
                 # Several hosts restart at their own pace, so they keep the store that they know.
-                if attempt == 0 or plan.hosts == 1:
+                if server.start_if_ended() or attempt == 0 or plan.hosts == 1:
                     stores.close()
                     master = stores.enter_context(_store(server, plan))
                 first = (plan.host_index or 0) * plan.workers
@@ -96,12 +97,15 @@ def _store(server: Server, plan: Plan) -> Iterator[Address]:
         return
     with listen_for(plan) as listener:
         host, port = listener.getsockname()[:2]
-        pid, status = server.fork(serve_store, [listener.fileno()])
+        pid, status = server.fork(
+            partial(serve_store, plan.hosts * plan.workers), [listener.fileno()]
+        )
     try:
         yield Address(network.local_address(host), port)
     finally:
         with status:
-            kill_with_children(pid)
+            if not status.poll():  # Otherwise it has ended, and its id may be another's.
+                kill_with_children(pid)
             status.poll(2)
 
 

@@ -124,8 +124,8 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def serve_store(listener: int) -> None:
+def serve_store(clients: int, listener: int) -> None:
     """The job's store. It is a process of its own so that it outlives any worker."""
-    _kept_alive = import_module("instep.comm.master").serve(socket.socket(fileno=listener))
+    _kept_alive = import_module("instep.comm.master").serve(socket.socket(fileno=listener), clients)
     while True:
         signal.pause()

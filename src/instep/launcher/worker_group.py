@@ -15,14 +15,13 @@ from typing import Any, NamedTuple, TextIO
 
 from instep.comm import network
 from instep.errors import InstepError, JobFailed, UsageError, WorkerError
-from instep.launcher.server import Server, kill_with_children
+from instep.launcher.server import Server, kill_with_children, signal_name
 from instep.launcher.worker import Failure, Worker
-from instep.topology import Address
+from instep.topology.variables import Address
 
 STOPPED = (130, 143)
 # After one worker has failed, how long the others get to report and clean up.
 _GRACE_SECONDS = 3.0
-_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 @dataclass
@@ -75,6 +74,7 @@ class WorkerGroup:
     def __init__(
         self, server: Server, target: bytes, placement: Placement, path: list[str] | None = None
     ) -> None:
+        self._server, self._has_lost_server = server, False
         self._members: list[Member] = []
         self._reports: dict[Any, Member] = {}
         self._statuses: dict[Any, Member] = {}
@@ -89,10 +89,15 @@ class WorkerGroup:
             outputs = [self._output(stream, ends) for stream in ("stdout", "stderr")]
             for local_rank, rank in enumerate(placement.ranks):
                 reading, writing = os.pipe()
-                ends.callback(os.close, writing)
                 stdin = terminal if local_rank == 0 else nothing
                 worker = Worker(target, placement.environment(local_rank), path=path)
-                pid, status = server.fork(worker, [stdin, *outputs, writing, terminal, turns])
+                try:
+                    pid, status = server.fork(worker, [stdin, *outputs, writing, terminal, turns])
+                except WorkerError:
+                    self.kill()
+                    raise
+                finally:
+                    os.close(writing)
                 self._members.append(member := Member(rank, pid))
                 self._reports[Connection(reading, writable=False)] = member
                 self._statuses[status] = member
@@ -150,9 +155,12 @@ class WorkerGroup:
                 self._take_report(source)
             else:
                 member = self._statuses.pop(source)
-                member.status = -signal.SIGKILL  # If the server has died, so has the worker.
-                with source, suppress(EOFError):
-                    member.status = source.recv()
+                try:
+                    with source:
+                        member.status = source.recv()
+                except EOFError:
+                    member.status, self._has_lost_server = -signal.SIGKILL, True
+                    kill_with_children(member.pid)
                 if member.status not in (0, *STOPPED):
                     # A worker that was killed is the cause, so the others have nothing to add.
                     self._end_within(_GRACE_SECONDS if member.status > 0 else 0.6)
@@ -191,6 +199,10 @@ class WorkerGroup:
             return Outcome(max(statuses))
         if self._signalled and min(statuses) < 0:  # It was not training yet, or was told twice.
             return Outcome(130 if self._signalled == signal.SIGINT else 143)
+        if self._has_lost_server:
+            return Outcome(
+                1, WorkerError(f"{self._server.describe_end()}, and they ended with it.")
+            )
         error = first_cause(self._members, socket.gethostname())
         return Outcome(2 if isinstance(error, UsageError) else 1, error)
 
@@ -201,8 +213,7 @@ def first_cause(members: Sequence[Member], host: str) -> InstepError:
     verdict = next((failure.verdict for _, failure in reported if failure.verdict), None)
     for member in members:
         if (member.status or 0) < 0 and not member.killed_by_us and not member.failures:
-            number = -(member.status or 0)
-            name = _SIGNAL_NAMES.get(number, f"signal {number}")
+            name = signal_name(-(member.status or 0))
             hint = " (out of memory?)" if name == "SIGKILL" else ""
             where = f", last seen at {verdict.died_at}" if verdict and verdict.died_at else ""
             return WorkerError(f"worker {member.rank} on {host} was killed by {name}{hint}{where}.")

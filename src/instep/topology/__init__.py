@@ -1,0 +1,1 @@
+"""Who am I: from the environment's variables to a frozen record."""
