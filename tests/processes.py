@@ -125,6 +125,18 @@ def on_all(workers, function, *args, **init):
     return warm.run(work, workers) if warm.allowed else instep.launch(work, workers=workers)
 
 
+def on_hosts(hosts, function, *args, **init):
+    """The same, with a letter for each worker that names its host."""
+
+    def work():
+        rank = int(os.environ["RANK"])
+        os.environ["GROUP_RANK"] = str(ord(hosts[rank]))
+        world = instep.init(**init)
+        return world.gather(function(world, *args))
+
+    return instep.launch(work, workers=len(hosts))
+
+
 def error_on(workers, function, *args, kind=instep.InstepError, **init):
     with pytest.raises(kind) as caught:
         on_all(workers, function, *args, **init)

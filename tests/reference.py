@@ -71,3 +71,11 @@ def assert_close(results, expected, tolerance=1e-9):
     for result in results:
         torch.testing.assert_close(dict(result), dict(expected), rtol=0, atol=tolerance)
         torch.testing.assert_close(dict(result), dict(results[0]), rtol=0, atol=0)
+
+
+def tree_sum(values):
+    """Exact mode's order of adding: the larger half first."""
+    middle = (len(values) + 1) // 2
+    return (
+        tree_sum(values[:middle]) + tree_sum(values[middle:]) if len(values) > 1 else values[0] + 0
+    )

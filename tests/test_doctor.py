@@ -37,12 +37,12 @@ def test_workers_that_cannot_meet_say_who_is_missing(index, words):
 def test_a_wrong_sum_is_found():
     def work():
         world = instep.init()
-        channel = world.group.channel("doctor")
+        channel = world.group.channel()
         if world.rank == 1:
-            add = channel.reduce_with
-            channel.reduce_with = lambda tensors, *rest: (
-                add(tensors, *rest),
-                tensors[0][7].add_(1),
+            add = channel.sum
+            channel.sum = lambda tensor: (
+                add(tensor),
+                tensor[7].add_(1),
             )
         examine(None, 60)
 

@@ -1,59 +1,189 @@
-"""What differs between the CPU and a GPU. Only the CPU's side of this file has ever run."""
+"""The one module that knows what differs between the CPU and an accelerator.
 
+Its accelerator side has run only on the tests' stand-in device. What `torch.accelerator` lacks
+comes from the device's own module, where that has it: Apple's has no streams, for one.
+"""
+
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 CPU = torch.device("cpu")
+_BUILT_IN_KINDS = ("cpu", "cuda", "xpu", "mps")
+# These copy to and from page-locked memory while the host goes on.
+_PINNING_KINDS = ("cuda", "xpu")
 
 
-def gpu_uuids() -> list[str]:
-    return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
+def default_kind() -> str:
+    """Apple's GPU only on request: it has no float64, and a Mac has just one for all workers."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if found is None or found.type == "mps" else found.type
+
+
+def count() -> int:
+    """The accelerators that a worker takes by default."""
+    return 0 if default_kind() == "cpu" else torch.accelerator.device_count()
+
+
+def kinds() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN_KINDS, default_kind()]))
+
+
+def identities(kind: str) -> list[str]:
+    """For each visible device of that kind, a name that no other on this machine has."""
+    module = torch.get_device_module(kind)
+    indices = range(0 if kind == "cpu" or not module.is_available() else module.device_count())
+    return [str(getattr(_properties(kind, index), "uuid", index)) for index in indices]
+
+
+def _properties(kind: str, index: int) -> Any:
+    describe = getattr(torch.get_device_module(kind), "get_device_properties", None)
+    return describe and describe(index)
+
+
+def select(kind: str, index: int) -> torch.device:
+    if torch.accelerator.device_count() > 1:
+        torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def backend_for(kind: str) -> str | None:
+    """The one that moves tensors between such devices without the host, if there is one."""
+    backend = dist.Backend.default_device_backend_map.get(kind)
+    return backend if backend and backend != "gloo" and dist.is_backend_available(backend) else None
 
 
 def processor_name(device: torch.device) -> str:
-    on_gpu = device.type == "cuda"
-    return torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability()
+    return getattr(_properties(device.type, device.index), "name", device.type)
 
 
-def default_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class Generator(Protocol):
+    def manual_seed(self, seed: int, /) -> Any: ...
+
+    def get_state(self) -> torch.Tensor: ...
+
+    def set_state(self, state: torch.Tensor, /) -> Any: ...
+
+
+class _ModuleGenerator:
+    def __init__(self, module: Any) -> None:
+        self.manual_seed = module.manual_seed
+        self.get_state, self.set_state = module.get_rng_state, module.set_rng_state
+
+
+def default_generators(device: torch.device) -> list[Generator]:
+    if device.type == "cpu":
+        return [torch.default_generator]
+    module = torch.get_device_module(device)
+    if own := getattr(module, "default_generators", None):
+        return [torch.default_generator, own[device.index]]
+    others = [_ModuleGenerator(module)] if hasattr(module, "get_rng_state") else []
+    return [torch.default_generator, *others]
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0]
+    """0 where the device does not say."""
+    ask = getattr(torch.get_device_module(device), "mem_get_info", None)
+    return ask(device)[0] if ask else 0
 
 
 def memory_report(device: torch.device) -> dict[str, int]:
-    on_gpu = device.type == "cuda"
-    return {"peak_gpu_memory": torch.cuda.max_memory_allocated(device)} if on_gpu else {}
+    ask = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    return {"peak_gpu_memory": ask(device)} if ask else {}
+
+
+def pins_memory(device: torch.device) -> bool:
+    return device.type in _PINNING_KINDS
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """The copy does not wait for the work that the device has queued."""
     if not isinstance(value, torch.Tensor):
         return value.to(device)
-    # From pinned memory the copy does not wait for the work that the device has queued.
-    return (value if value.is_cuda else value.pin_memory()).to(device, non_blocking=True)
+    if value.is_cpu and pins_memory(device) and value.layout == torch.strided:
+        # An expanded tensor cannot be pinned as it is.
+        value = (value.contiguous() if 0 in value.stride() else value).pin_memory()
+    return value.to(device, non_blocking=True)
 
 
-def seconds_of(work: Callable[[], None], device: torch.device) -> float | None:
-    """Run `work`. A GPU times it, as the host's clock would include the work queued before it."""
-    if device.type != "cuda":
-        work()
-        return None
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        Mark(device).wait()
+
+
+class Mark:
+    """A place in the work that the host has queued for a device. Any thread may ask of it."""
+
+    def __init__(self, device: torch.device) -> None:
+        make = (
+            None
+            if device.type == "cpu"
+            else getattr(torch.get_device_module(device), "Event", None)
+        )
+        self.event, self.time = make and make(enable_timing=True), time.perf_counter()
+        if self.event:
+            self.event.record()
+
+    def is_passed(self) -> bool:
+        return self.event is None or bool(self.event.query())
+
+    def wait(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        """By the device's clock. Both must be passed."""
+        if self.event and earlier.event:
+            return float(earlier.event.elapsed_time(self.event)) / 1000
+        return self.time - earlier.time
+
+
+class Readback:
+    """A tensor's values as they are now, on their way to the host. Only `value` waits."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.detach().to(CPU, non_blocking=True, copy=True)
+        self.mark = Mark(tensor.device)
+
+    def value(self) -> Any:
+        self.mark.wait()
+        return self._copy.tolist()
+
+
+class SideStream:
+    """Queues work beside the device's current stream, after all that is on that one so far.
+
+    The work's own tensors are made and freed on this stream. Those that it is given must outlive
+    `wait`.
+    """
+
+    overlaps = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._module, self._device = torch.get_device_module(device), device
+        self._stream = self._module.Stream(device, priority=-1)
+
+    def submit(self, work: Callable[[], None]) -> None:
+        self._stream.wait_stream(self._module.current_stream(self._device))
+        with self._module.stream(self._stream):
+            work()
+
+    def wait(self) -> None:
+        """The device waits, and the host does not."""
+        self._module.current_stream(self._device).wait_stream(self._stream)
 
 
 def graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """On a GPU, `function` as a CUDA graph, whose results the next call overwrites."""
+    """With CUDA, `function` as a graph, whose results the next call overwrites."""
     return _CudaGraph(function) if device.type == "cuda" else function
 
 

@@ -112,18 +112,17 @@ def _send_and_confirm(sends: bool, peer: int, size: int) -> float:
 
 
 def _check_all_reduce(world: World) -> None:
-    channel = world.group.channel("doctor")
+    channel = world.group.channel()
     pattern = (torch.arange(_LARGE // 8, device=world.device) % 1000).double()
     expected = pattern * (world.size * (world.size + 1) // 2)
     for _ in range(2):  # The first one sets up connections.
         values = pattern * (world.rank + 1)
         with world.group.calls("a checked all-reduce"):
             began = time.perf_counter()
-            channel.start_sum(values)
-            channel.wait()
+            channel.sum(values)
             right = torch.equal(values, expected)
         seconds = time.perf_counter() - began
-    if wrong := [rank for rank, theirs in enumerate(world.gather(right)) if not theirs]:
+    if wrong := [rank for rank, theirs in enumerate(world.gather(not right or None)) if theirs]:
         raise MismatchError(
             f"An all-reduce gave a wrong sum on {name_workers(wrong)}. Suspect that hardware."
         )

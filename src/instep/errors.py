@@ -85,10 +85,11 @@ def name_some(names: Iterable[str]) -> str:
     return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
 
 
-def name_workers(ranks: list[int]) -> str:
-    """'worker 1', 'workers 0 and 2', or for many the first few and a count."""
-    if len(ranks) == 1:
+def name_workers(ranks: list[int], total: int = 0) -> str:
+    """'worker 1', 'workers 0 and 2', or for many the first few and a count. `total` may be more."""
+    total = max(total, len(ranks))
+    if total == 1:
         return f"worker {ranks[0]}"
-    if len(ranks) > 6:
-        return f"workers {', '.join(map(str, ranks[:5]))} and {len(ranks) - 5} more"
+    if total > min(6, len(ranks)):
+        return f"workers {', '.join(map(str, ranks[:5]))} and {total - len(ranks[:5])} more"
     return f"workers {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count, islice
+from operator import itemgetter, or_
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from instep.parallel.sharded.exchange import forward_passes
 from instep.world import World
 
 BatchFunction = Callable[[Any, Any], Any]
+_PREDICT_TURNS = 8
 _NOTHING_PREDICTED = "Nothing was predicted: the loader gave no samples."
 
 
@@ -98,6 +100,12 @@ class _Tally:
         return float(self.total / divisor) + self.beyond if divisor else math.nan
 
 
+def _merged(earlier: dict[str, _Tally], later: dict[str, _Tally]) -> dict[str, _Tally]:
+    for name, tally in later.items():
+        earlier.setdefault(name, _Tally()).merge(tally)
+    return earlier
+
+
 @dataclass
 class Evaluation:
     """One pass over a loader, which leaves no trace on the training."""
@@ -124,10 +132,8 @@ class Evaluation:
                 raise
             except InstepError as raised:
                 error = raised
-        merged: dict[str, _Tally] = defaultdict(_Tally)
-        for theirs in failures.gather_or_raise(self.world.group, "evaluate", dict(tallies), error):
-            for name, tally in theirs.items():
-                merged[name].merge(tally)
+        group = self.world.group
+        merged = failures.combine_or_raise(group, "evaluate", dict(tallies), _merged, error)
         if not merged:
             raise DataError(
                 "Nothing was evaluated: the loader gave no samples, or fn an empty dict."
@@ -147,10 +153,12 @@ class Evaluation:
             except DataError as raised:
                 error = raised
         group, placed = self.world.group, []
-        failures.gather_or_raise(group, "predict", None, error)
-        # From one worker at a time, so that only one worker's share is held as bytes too.
-        for rank in range(self.world.size):
-            placed += group.broadcast("predict", mine, rank)
+        failures.raise_on_all(group, "predict", error)
+        # From a few workers at a time, so that only their shares are held as bytes too.
+        for turn in range(min(group.size, _PREDICT_TURNS)):
+            sent = group.gather("predict", mine if group.index % _PREDICT_TURNS == turn else None)
+            placed += [(rank, theirs) for rank, theirs in enumerate(sent) if theirs]
+        placed = [output for _, theirs in sorted(placed, key=itemgetter(0)) for output in theirs]
         if not placed:
             raise DataError(_NOTHING_PREDICTED)
         return self._source.join(placed)
@@ -168,13 +176,18 @@ class Evaluation:
                         mine = self._predicted(fn, batch)
                 except DataError as raised:
                     error = raised
-                by_worker = failures.gather_or_raise(group, "predict", mine, error)
-                if all(theirs is None for theirs in by_worker):
+                states = mine is not None, bool(mine)
+                goes_on, has_rows = failures.combine_or_raise(
+                    group, "predict", states, _either, error
+                )
+                if not goes_on:
                     break
+                has_predicted |= has_rows
+                by_worker: list[Any] = []
+                group.through_first("predict", mine, by_worker.extend)
                 placed = [output for theirs in by_worker for output in theirs or ()]
-                has_predicted |= bool(placed)
                 try:
-                    if placed and self.world.is_main:
+                    if placed:
                         each(self._source.join_batch(placed))
                 except Exception as raised:  # The others are told at the next exchange.
                     error = raised
@@ -195,7 +208,7 @@ class Evaluation:
         world = self.world
         for number in count():  # A sharded stream may end earlier on some workers.
             batch = next(batches, None)
-            if not any(world.group.gather("evaluate", batch is not None)):
+            if not world.group.combine("evaluate", batch is not None, or_):
                 return
             mine = [
                 (each.position, (self._call(fn.forward, each), each.samples))
@@ -246,6 +259,10 @@ class Evaluation:
                     if module.training != training:
                         module.train(training)
                 self._buffers.restore()
+
+
+def _either(earlier: tuple[bool, ...], later: tuple[bool, ...]) -> tuple[bool, ...]:
+    return tuple(map(or_, earlier, later))
 
 
 def _filled(batch: LocalBatch) -> list[MicroBatch]:

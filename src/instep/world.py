@@ -10,9 +10,9 @@ import torch
 from tqdm import tqdm
 
 from instep import hardware, rng
-from instep.comm.group import as_received
 from instep.comm.joining import Job, join
-from instep.device import processor_name
+from instep.comm.objects import as_received
+from instep.device import kinds, processor_name
 from instep.errors import UsageError, notice, whole_number
 
 T = TypeVar("T")
@@ -33,6 +33,8 @@ class World:
         self.hosts = job.group.transport.hosts
         neighbours = next(host for host in self.hosts if self.rank in host)
         self.local_rank, self.local_size = neighbours.index(self.rank), len(neighbours)
+        #: This worker's share of its machine's cores, or of its container's.
+        self.cores = job.cores
         self.is_main = self.rank == 0
         #: The warnings so far, each under a key for its cause.
         self.warnings: dict[str, str] = {}
@@ -72,7 +74,7 @@ class World:
 
     def _off_the_gpu(self, obj: T) -> T:
         """For an object that stays in this process, which must look like one that travelled."""
-        return as_received(obj) if self.device.type == "cuda" else obj
+        return obj if self.device.type == "cpu" else as_received(obj)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
@@ -136,21 +138,20 @@ def init(
     torch.set_num_threads(threads or (1 if exact else _default_threads(world)))
     rng.seed_everything(seed)
     if exact:
-        for rank, theirs in enumerate(all_ := world.group.gather("init", world.arithmetic())):
-            if theirs != all_[0]:
-                world.note(
-                    f"worker 0 computes with {all_[0]} and worker {rank} with {theirs}, so the "
-                    "bits will depend on which worker gets a micro-batch."
-                )
-                break
+        (_, first), *others = world.group.first_two("init", world.arithmetic()).items()
+        for rank, theirs in others:
+            world.note(
+                f"worker 0 computes with {first} and worker {rank} with {theirs}, so the bits will "
+                "depend on which worker gets a micro-batch."
+            )
     return world
 
 
 def _parse_device(device: str | torch.device | None) -> torch.device | None:
     if device is None:
         return None
-    if str(device).partition(":")[0] not in ("cpu", "cuda"):
-        raise UsageError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}.')
+    if str(device).partition(":")[0] not in kinds():
+        raise UsageError(f'device must be one of {kinds()}, or as in "cuda:0", not {device!r}.')
     return torch.device(device)
 
 
@@ -158,7 +159,7 @@ def _default_threads(world: World) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return max(1, int(hardware.share_cores(world.job.resources)[world.rank]))
+    return max(1, int(world.cores))
 
 
 def _set_deterministic(exact: bool) -> None:

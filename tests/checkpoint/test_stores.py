@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import instep
-from instep.checkpoint import writing
+from instep.checkpoint import draft
 from instep.storage.local import LocalFolder
 from tests import exact_model
 from tests.checkpoint import test_format
@@ -249,8 +249,8 @@ def test_a_second_job_in_the_same_folder_is_refused(unbroken):
 
 def test_tensors_that_were_saved_on_a_gpu_resume_without_one(unbroken):
     def as_on_a_gpu(world):
-        entry = writing._entry
-        with mock.patch("instep.checkpoint.writing._entry", lambda t: entry(t) | {"gpu": True}):
+        entry = draft._entry
+        with mock.patch("instep.checkpoint.draft._entry", lambda t: entry(t) | {"gpu": True}):
             training(world, 2)
 
     on_all(1, as_on_a_gpu, exact=True)

@@ -22,7 +22,7 @@ def test_what_rounding_drops_is_owed_and_not_lost(kind):
         return torch.logspace(-4, 0, 301) * (rank + 1)
 
     def work(world):
-        compressor = Compressor(kind, world.group.network_channel("test"), values(0))
+        compressor = Compressor(kind, world.group.network_channel(), values(0))
         total = torch.zeros(301, dtype=torch.float64)
         for _ in range(50):
             compressor.sum(tensor := values(world.rank))

@@ -5,11 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import instep
+from instep.comm.diagnosis import diagnose
 from tests.processes import Running, error_on, on_all, slow, under, wait_until
 from tests.reference import cross_entropy, mlp, points, sgd
 
@@ -151,10 +154,16 @@ def test_main_first_outlasts_the_timeout_but_not_worker_0():
         return world.rank
 
     def for_an_hour_by_the_watchdogs_clock(world):
-        statuses = world.job.watchdog._coordinator._workers
-        wait_until(lambda: statuses[1].call.unlimited)
-        statuses[1].unchanged += 3600
-        wait_until(lambda: statuses[1].unchanged > 3601)
+        relay = world.job.watchdog.relay
+        wait_until(lambda: relay.statuses()[1].call.unlimited)
+        judged = []
+
+        def an_hour_later(statuses, timeout):
+            judged.append(diagnose([replace(s, unchanged=3600) for s in statuses], timeout))
+            return judged[-1]
+
+        with mock.patch("instep.comm.relay.diagnose", an_hour_later):
+            wait_until(lambda: len(judged) > 1)
 
     assert on_all(2, work, for_an_hour_by_the_watchdogs_clock) == [0, 1]
     assert "killed by SIGKILL" in error_on(2, work, dying)

@@ -145,11 +145,11 @@ def test_evaluating_exporting_and_saving_use_the_average_and_move_no_replica():
     assert on_all(2, work, True) == on_all(2, work, False)
 
 
-def bytes_sent_over_tcp(leaving_out):
+def bytes_sent_over_tcp(relay):
     """By the kernel's own count, for all of this process's connections but one."""
     total = 0
     for each in psutil.Process().net_connections("tcp"):
-        if each.fd != leaving_out.fileno():
+        if each.fd not in {c.socket.fileno() for c in (relay._above, *relay._below) if c}:
             with socket.fromfd(each.fd, each.family, each.type) as copied:
                 info = copied.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 208)
             total += struct.unpack_from("Q", info, 200)[0]  # tcpi_bytes_sent
@@ -166,11 +166,10 @@ def test_only_the_watchdog_uses_the_link_inside_a_round(transport):
         for epoch in trainer.epochs(2):
             for batch in epoch:
                 trainer.step(batch)
-                sent.append(bytes_sent_over_tcp(world.job.watchdog._connection.socket))
+                sent.append(bytes_sent_over_tcp(world.job.watchdog.relay))
         return [step for step in range(2, 13) if sent[step - 1] != sent[step - 2]]
 
-    # Worker 0 also has the coordinator's connections.
-    assert on_all(2, work)[1] == [4, 8, 12]
+    assert on_all(2, work) == [[4, 8, 12]] * 2
 
 
 @pytest.mark.parametrize(("kind", "most_bytes"), [("bf16", 0.55), ("int8", 0.31)])

@@ -58,7 +58,7 @@ def test_a_data_set_off_the_fast_path(workers):
 
 def test_the_transports_are_the_ones_that_they_claim_to_be(transport):
     def work(world):
-        return world.group.channel("test").name
+        return world.group.channel().name
 
     assert on_all(2, work) == [transport] * 2
 
@@ -154,9 +154,14 @@ def test_buckets_leave_during_a_workers_last_backward_pass_and_no_earlier(transp
         model[0][0].weight.register_hook(lambda _: events.append("a pass ends"))
         loader = instep.Loader(points(8), 8, micro_batch=2)
         trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
-        channel = type(world.group.channel("any"))
-        send = channel.start_sum
-        with mock.patch.object(channel, "start_sum", lambda *a: (events.append("sent"), send(*a))):
+        channel = world.group.channel()
+
+        def noting(call):
+            return lambda *args, **more: (events.append("sent"), call(*args, **more))
+
+        with mock.patch.multiple(
+            channel, start_sum=noting(channel.start_sum), sum=noting(channel.sum)
+        ):
             return train(trainer), events
 
     model, results = make(), on_all(2, work)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import or_
 from typing import Any, TypeVar
 
 from instep.checkpoint import encoding, format1, manifest
@@ -9,9 +10,10 @@ from instep.checkpoint.catalog import Catalog, Entry, Listing
 from instep.checkpoint.manifest import CHECKPOINTS, MISSING, Damaged
 from instep.checkpoint.parts import Restored, Selector
 from instep.checkpoint.reading import Reader, WorkerStates
+from instep.comm.failures import on_all
 from instep.device import CPU
 from instep.errors import CheckpointError
-from instep.storage.run_folder import RunFolder, on_all
+from instep.storage.run_folder import RunFolder
 from instep.world import World
 
 T = TypeVar("T")
@@ -154,11 +156,16 @@ class Resume:
 
     def _fetch(self, files: list[str]) -> None:
         """Copy to this worker's disk those that only another one has."""
-        group, disks = self._world.group, self._folder.disks
-        lacking = {f"{CHECKPOINTS}/{file}" for file in files} - self._held[self._folder.disk[0]]
-        by_rank = group.gather("resuming", lacking)
-        wanted = {disk[0]: {name for rank in disk for name in by_rank[rank]} for disk in disks}
-        self._folder.copy_between_disks(group, wanted, self._held)
+        group, folder = self._world.group, self._folder
+        with group.calls("resuming"):
+            mine = {f"{CHECKPOINTS}/{file}" for file in files}
+            names = group.among(folder.disk).combine("resuming", mine, or_)
+        held = self._held[folder.disk[0]]
+        before = set(held)
+        folder.copy_between_disks(group, names, held)
+        for writer, gained in enumerate(folder.on_writers("resuming", lambda: held - before)):
+            if gained:
+                self._held[writer] |= gained
 
     def _on_all(self, action: Callable[[], T]) -> T:
         """This worker's result. Damage that any worker finds is raised on all."""

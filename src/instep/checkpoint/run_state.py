@@ -102,9 +102,7 @@ class UserState:
         snapshot.shared["state"] = states
         if states and self._world.size > 1:
             mine = {name: checksums.of_value(state) for name, state in states.items()}
-            by_worker = self._world.group.gather("checkpoint", mine)
-            names = [k for k in states if any(theirs[k] != mine[k] for theirs in by_worker)]
-            if names:
+            if names := self._world.group.differing("checkpoint", mine):
                 snapshot.own["state"] = {name: states[name] for name in names}
             else:
                 snapshot.alike.add("state")

@@ -9,11 +9,12 @@ import torch
 from instep import shards
 from instep.checkpoint import background
 from instep.checkpoint.catalog import Catalog, name_of
+from instep.checkpoint.draft import Draft
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.parts import CheckpointStore, Part, Selector, Snapshot
 from instep.checkpoint.resuming import Resume
 from instep.checkpoint.staging import Staging
-from instep.checkpoint.writing import Draft, Writer, new_stem
+from instep.checkpoint.writing import Writer, new_stem
 from instep.comm import failures
 from instep.errors import InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
@@ -85,8 +86,8 @@ class FolderStore:
         except InstepError as raised:
             draft, error = None, raised
         mine = draft and (draft.outline, secrets.token_hex(4))
-        outlines, tokens = zip(
-            *failures.gather_or_raise(world.group, "checkpoint", mine, error), strict=True
+        outline, token = failures.combine_or_raise(
+            world.group, "checkpoint", mine, lambda a, b: a if a[0] == b[0] else (None, a[1]), error
         )
         assert draft is not None
         steps, self._serial = snapshot.shared["steps"], self._serial + 1
@@ -94,9 +95,9 @@ class FolderStore:
         described["disks"] = len(self._folder.disks)
         snapshot.manifest = described | {"pinned": self._keep.pins(steps)} | snapshot.manifest
         draft.take(
-            world.rank, self._folder.disk, len(set(outlines)) == 1, None if wait else self._staging
+            world.rank, self._folder.disk, outline is not None, None if wait else self._staging
         )
-        names = name_of(self._serial, steps), new_stem(self._serial, tokens[0])
+        names = name_of(self._serial, steps), new_stem(self._serial, token)
         write = partial(self._writer.write, draft, *names)
         if not wait:
             self._job = background.BackgroundJob(write, self._staging.finish)

@@ -1,134 +1,45 @@
-"""Writing format 2. `Draft` takes a worker's part of a snapshot, and `Writer` commits the parts."""
+"""Writing format 2. Each worker writes its draft, and the writer of each disk commits them."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from operator import or_
+from typing import Any, NamedTuple, TypeVar
 
-import torch
-
-from instep import shards
 from instep.checkpoint import manifest, pieces
 from instep.checkpoint.catalog import DATA, Catalog
-from instep.checkpoint.encoding import Encoder
+from instep.checkpoint.draft import OWN, SHARED, Draft, Rows, Table
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.manifest import CHECKPOINTS, checksum
-from instep.checkpoint.parts import Snapshot
 from instep.checkpoint.pieces import Piece, Place
-from instep.checkpoint.staging import Staging
+from instep.comm.failures import each_on_its_own
 from instep.comm.group import Group
 from instep.errors import CheckpointError, UsageError
 from instep.memory import raw
 from instep.storage import tensor_files
-from instep.storage.run_folder import RunFolder, on_all
+from instep.storage.run_folder import RunFolder
 from instep.storage.tensor_files import TensorType
 
-_SHARED, _OWN = "shared", "own"
-#: A document's entry for each tensor, by name.
-Table = dict[str, dict[str, Any]]
+T = TypeVar("T")
 #: The manifest's entry for each file, by name.
 Files = dict[str, dict[str, Any]]
 
-
-@dataclass
-class _Rows:
-    """A piece that this worker holds."""
-
-    document: str
-    name: str
-    section: str
-    rows: range
-    type: TensorType
-    data: torch.Tensor | None
-    #: No worker of another disk has it, and a resume there would need it.
-    is_for_all_disks: bool
-    checksum: str = ""
-
-    @property
-    def piece(self) -> Piece:
-        key = f"{self.document}/{self.name}[{self.rows.start}:{self.rows.stop}]"
-        identity = pieces.identity(self.checksum, self.type)
-        return Piece(identity, key, self.section, self.type.nbytes)
+_CALL = "checkpoint"
+# The timeline has every worker's report up to this many, and beyond that the busiest workers'.
+_MOST_REPORTS = 64
 
 
-class Draft:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._encoders = {_SHARED: Encoder("The run's state"), _OWN: Encoder("A worker's state")}
-        self.states = {
-            _SHARED: self._encoders[_SHARED].encode(snapshot.shared),
-            _OWN: self._encoders[_OWN].encode(snapshot.own),
-        }
-        self.tables: dict[str, Table] = {}
-        for document, encoder in self._encoders.items():
-            self.tables[document] = {name: _entry(each) for name, each in encoder.tensors.items()}
-        shared = self._encoders[_SHARED]
-        self._alike = {
-            name: TensorType.of(tensor)
-            for name, tensor in shared.tensors.items()
-            if shared.sections[name] in snapshot.alike and not shards.is_shard(tensor)
-        }
-        #: If it is equal on all workers, they can divide the tensors that are alike.
-        self.outline = checksum(repr(self._alike).encode())
-        self.held: list[_Rows] = []
+class _Task(NamedTuple):
+    """What a disk's writer tells each of its workers."""
 
-    def take(self, rank: int, disk: list[int], divides: bool, staging: Staging | None) -> None:
-        """Keep this worker's rows. As a copy in `staging`, so that training may go on."""
-        alike = self._alike if divides else {}
-        cuts = [(k, r) for k, t in alike.items() for r in pieces.cut(t, pieces.all_rows(t.shape))]
-        sizes = [pieces.type_of(alike[name], rows).nbytes for name, rows in cuts]
-        mine = defaultdict(list)
-        for (name, rows), owner in zip(cuts, pieces.owners(sizes, len(disk)), strict=True):
-            if disk[owner] == rank:
-                mine[name].append(rows)
-        for document, encoder in self._encoders.items():
-            for name, tensor in encoder.tensors.items():
-                whole, is_shard = TensorType.of(tensor), shards.is_shard(tensor)
-                held = (
-                    shards.rows(tensor, len(tensor)) if is_shard else pieces.all_rows(whole.shape)
-                )
-                values = shards.local(tensor) if is_shard else shards.whole(tensor, "checkpoint")
-                assert values is not None
-                is_divided = document == _SHARED and name in alike
-                spans = mine[name] if is_divided else pieces.cut(whole, held)
-                if document == _SHARED and rank and not is_divided and not is_shard:
-                    continue
-                section = _OWN if document == _OWN else encoder.sections[name]
-                for rows in spans:
-                    first = rows.start - held.start
-                    data = (values[first : first + len(rows)] if values.ndim else values).detach()
-                    type_, alone = pieces.type_of(whole, rows), not is_divided and not is_shard
-                    self.held.append(_Rows(document, name, section, rows, type_, data, alone))
-        if staging:
-            _copy(self.held, staging)
-        # The live tensors, and any copies that the parts made, are not needed any more.
-        self._encoders, self.snapshot.shared, self.snapshot.own = {}, {}, {}
-
-
-def _entry(tensor: torch.Tensor) -> dict[str, Any]:
-    entry = {"dtype": tensor_files.DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
-    marks = {"sharded": shards.is_shard(tensor), "gpu": not tensor.is_cpu}
-    return entry | {mark: True for mark in marks if marks[mark]} | {"pieces": []}
-
-
-def _copy(held: Sequence[_Rows], staging: Staging) -> None:
-    """Tied weights are copied once."""
-    same: dict[Any, tuple[torch.Tensor, list[_Rows]]] = {}
-    for rows in held:
-        data = rows.data
-        assert data is not None
-        key = data.data_ptr(), rows.type, data.stride(), data.is_conj(), data.is_neg()
-        same.setdefault(key, (data, []))[1].append(rows)
-    copies = staging.tensors([TensorType.of(data) for data, _ in same.values()])
-    for (data, users), copy in zip(same.values(), copies, strict=True):
-        copy.copy_(data)
-        for rows in users:
-            rows.data = copy
+    #: Of that worker's pieces, by identity.
+    places: dict[str, Place]
+    new: dict[str, list[Piece]]
+    #: The last checkpoint's files that serve it again.
+    kept: Files
 
 
 class _Written(NamedTuple):
-    """What a worker tells the others once its files are on its disk."""
+    """What a worker tells the writers once its files are on its disk."""
 
     files: Files
     own_document: str
@@ -142,7 +53,7 @@ class Writer:
 
     def __init__(self, group: Group, folder: RunFolder, catalog: Catalog, keep: Keep) -> None:
         self._group, self._folder, self._catalog, self._keep = group, folder, catalog, keep
-        #: The last checkpoint's pieces on this disk, and its files.
+        #: On a disk's writer: the last checkpoint's pieces there, and its files.
         self._places: dict[str, Place] = {}
         self._files: Files = {}
 
@@ -158,38 +69,63 @@ class Writer:
 
     def write(self, draft: Draft, name: str, stem: str) -> None:
         """Every worker must call it. `stem` begins the names of the new files."""
-        folder, group = self._folder, self._group
-        listed, present = zip(*self._on_all(lambda: self._list(draft)), strict=True)
-        by_rank = {rank: listed[rank] for rank in folder.disk}
-        places, new = pieces.lay_out(by_rank, self._places, present[folder.disk[0]], stem)
+        folder, on_disk = self._folder, self._group.among(self._folder.disk)
+        listed, present = self._on_all(lambda: self._list(draft))
+        places: dict[str, Place] = {}
+        by_rank: dict[int, _Written] = {}
+
+        def lay_out(by_worker: list[list[Piece]]) -> list[_Task]:
+            theirs = dict(zip(folder.disk, by_worker, strict=True))
+            found, new = pieces.lay_out(theirs, self._places, present, stem)
+            places.update(found)
+            own = [{piece.identity: found[piece.identity] for piece in each} for each in by_worker]
+            kept = [{f: self._files[f] for f, _ in each.values() if f in present} for each in own]
+            return list(map(_Task, own, new.values(), kept))
+
+        task = on_disk.through_first(_CALL, listed, lay_out)
         try:
-            written = self._on_all(lambda: self._write_files(draft, places, new[group.index], stem))
+            mine = self._on_all(lambda: self._write_files(draft, task, stem))
+            on_disk.through_first(
+                _CALL, mine, lambda all_: by_rank.update(zip(folder.disk, all_, strict=True))
+            )
             if len(folder.disks) > 1:
-                wanted = {f"{CHECKPOINTS}/{f}" for each in written for f in each.for_all_disks}
-                held = {
-                    disk[0]: {f"{CHECKPOINTS}/{f}" for r in disk for f in written[r].files}
-                    | {f"{CHECKPOINTS}/{f}" for f in present[disk[0]]}
-                    for disk in folder.disks
-                }
-                folder.copy_between_disks(group, dict.fromkeys(held, wanted), held)
-            table = _joined(draft.tables[_SHARED], written) if group.index == 0 else {}
-            shared = _document(draft.states[_SHARED], table) if group.index == 0 else None
-            described = draft.snapshot.manifest
-            if len(folder.disks) > 1:
-                described, shared = group.broadcast("checkpoint", (described, shared))
-            self._on_writers(lambda: self._commit(name, stem, described, shared, written))
-        except CheckpointError:
+                self._share_between_disks(by_rank, present)
+            written = [by_rank[rank] for rank in sorted(by_rank)]
+            first = self._on_all(lambda: self._describe(draft, written))
+            if len(folder.disks) > 1 and folder.is_writer:
+                first = self._writers().broadcast(_CALL, first)
+            self._on_writers(lambda: self._commit(name, stem, first[0], first[1], written))
+        except (CheckpointError, UsageError):
             self._on_writers(lambda: self._catalog.discard(stem, name))
             raise
         self._places, self._files = places, _files_of(written)
         # Only now that every disk has this one.
         self._on_writers(lambda: self._catalog.prune(self._keep))
 
-    def _on_all(self, action: Any) -> list[Any]:
-        return on_all(self._group, "checkpoint", action)
+    def _on_all(self, action: Callable[[], T]) -> T:
+        return each_on_its_own(self._group, _CALL, action)
 
-    def _on_writers(self, action: Any) -> None:
+    def _on_writers(self, action: Callable[[], None]) -> None:
         self._on_all(lambda: action() if self._folder.is_writer else None)
+
+    def _writers(self) -> Group:
+        return self._group.among([disk[0] for disk in self._folder.disks])
+
+    def _share_between_disks(self, by_rank: dict[int, _Written], present: dict[str, int]) -> None:
+        """Afterwards a writer knows of all workers' files, and has those that a resume needs."""
+        held = {*present, *_files_of(list(by_rank.values()))}
+        if self._folder.is_writer:
+            by_rank |= self._writers().combine(_CALL, by_rank, or_)
+        wanted = {file for each in by_rank.values() for file in each.for_all_disks}
+        paths = [{f"{CHECKPOINTS}/{file}" for file in files} for files in (wanted, held)]
+        self._folder.copy_between_disks(self._group, *paths)
+
+    def _describe(self, draft: Draft, written: list[_Written]) -> Any:
+        """On worker 0, the manifest's values and the shared document."""
+        if self._group.index:
+            return None
+        table = _joined(draft.tables[SHARED], written)
+        return draft.snapshot.manifest, _document(draft.states[SHARED], table)
 
     def _list(self, draft: Draft) -> tuple[list[Piece], dict[str, int]]:
         for rows in draft.held:
@@ -204,10 +140,8 @@ class Writer:
             }
         return [rows.piece for rows in draft.held], present
 
-    def _write_files(
-        self, draft: Draft, places: dict[str, Place], new: dict[str, list[Piece]], stem: str
-    ) -> _Written:
-        files: Files = {}
+    def _write_files(self, draft: Draft, task: _Task, stem: str) -> _Written:
+        places, new, files = task.places, task.new, dict(task.kept)
         by_key = {rows.piece.key: rows for rows in draft.held}
         for key in by_key.keys() - {piece.key for listed in new.values() for piece in listed}:
             by_key[key].data = None
@@ -218,18 +152,16 @@ class Writer:
             file, key = places[rows.piece.identity]
             piece = {"rows": [rows.rows.start, rows.rows.stop], "file": file, "key": key}
             piece["xxh128"] = rows.checksum
-            if rows.document == _OWN:
-                draft.tables[_OWN][rows.name]["pieces"].append(piece)
+            if rows.document == OWN:
+                draft.tables[OWN][rows.name]["pieces"].append(piece)
             else:
                 shared_pieces.append((rows.name, piece))
-            if file in self._files:
-                files[file] = self._files[file]
             if rows.is_for_all_disks:
                 for_all.add(file)
-        files[own] = self._write_document(own, _document(draft.states[_OWN], draft.tables[_OWN]))
+        files[own] = self._write_document(own, _document(draft.states[OWN], draft.tables[OWN]))
         return _Written(files, own, shared_pieces, for_all | {own}, draft.snapshot.report)
 
-    def _write_tensors(self, file: str, held: dict[str, _Rows]) -> dict[str, Any]:
+    def _write_tensors(self, file: str, held: dict[str, Rows]) -> dict[str, Any]:
         types = tensor_files.widest_first({key: rows.type for key, rows in held.items()})
         header, parts = tensor_files.safetensors_header(types), []
         for rows in (held[key] for key in types):
@@ -245,11 +177,14 @@ class Writer:
         return {"bytes": len(data), "xxh128": checksum(data)}
 
     def _commit(
-        self, name: str, stem: str, described: dict[str, Any], shared: Any, written: list[_Written]
+        self,
+        name: str,
+        stem: str,
+        described: dict[str, Any],
+        shared: bytes,
+        written: list[_Written],
     ) -> None:
         folder, document = self._folder, f"{stem}-shared.json"
-        if isinstance(shared, UsageError):
-            raise shared
         files = _files_of(written)
         files[document] = self._write_document(document, shared)
         sizes = self._catalog.data_sizes()
@@ -265,7 +200,11 @@ class Writer:
         own = [each.own_document for each in written]
         data = manifest.encode({**described, "shared": document, "own": own, "files": files})
         folder.files.add_folder(f"{CHECKPOINTS}/{name}", manifest.NAME, data)
-        reports = [each.report for each in written]
+        reports: list[dict[str, Any]] = [
+            each.report | {"rank": rank} for rank, each in enumerate(written)
+        ]
+        if len(reports) > _MOST_REPORTS:
+            reports = sorted(reports, key=lambda each: each["seconds"]["waiting"])[:_MOST_REPORTS]
         folder.add_event("checkpoint", step=described["steps"], workers=reports)
 
 
@@ -278,7 +217,7 @@ def _files_of(written: list[_Written]) -> Files:
     return {file: stated for each in written for file, stated in each.files.items()}
 
 
-def _joined(table: Table, written: list[_Written]) -> Table | UsageError:
+def _joined(table: Table, written: list[_Written]) -> Table:
     for name, piece in (each for theirs in written for each in theirs.shared_pieces):
         if name in table:
             table[name]["pieces"].append(piece)
@@ -287,7 +226,7 @@ def _joined(table: Table, written: list[_Written]) -> Table | UsageError:
         entry["pieces"] = list(unique.values())
         spans = [range(*each["rows"]) for each in entry["pieces"]]
         if all(entry["shape"]) and pieces.covering(spans, pieces.all_rows(entry["shape"])) is None:
-            return UsageError(
+            raise UsageError(
                 f"{name} is a shard that only some workers hold, so no checkpoint can have it "
                 "whole. Copy a sharded model's tensors on every worker, not under "
                 "`if world.is_main`."
@@ -295,7 +234,5 @@ def _joined(table: Table, written: list[_Written]) -> Table | UsageError:
     return table
 
 
-def _document(state: Any, table: Table | UsageError) -> Any:
-    if isinstance(table, UsageError):
-        return table
+def _document(state: Any, table: Table) -> bytes:
     return json.dumps({"state": state, "tensors": table}, separators=(",", ":")).encode()

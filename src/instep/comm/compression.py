@@ -8,7 +8,7 @@ it to the others, so the error does not grow with the number of members.
 import torch
 import torch.nn.functional as F
 
-from instep.comm.channel import TorchChannel
+from instep.comm.network_channel import NetworkChannel
 
 KINDS = ("bf16", "int8")
 # Values that share one int8 scale.
@@ -33,7 +33,7 @@ def decode(data: torch.Tensor, kind: str, length: int) -> torch.Tensor:
 
 
 class Compressor:
-    def __init__(self, kind: str, channel: TorchChannel, like: torch.Tensor) -> None:
+    def __init__(self, kind: str, channel: NetworkChannel, like: torch.Tensor) -> None:
         self._kind, self._channel = kind, channel
         self.residual = torch.zeros_like(like)
 
@@ -46,11 +46,11 @@ class Compressor:
             part.sub_(decode(sent, kind, len(part)))
         mine, lengths = parts[channel.index], [len(sent) for sent in outgoing]
         incoming = channel.all_to_all(outgoing, [lengths[channel.index]] * channel.size)
-        theirs = [decode(part, kind, len(mine)) for part in incoming.tensor_split(channel.size)]
+        theirs = [decode(part, kind, len(mine)) for part in incoming]
         total = torch.stack(theirs).sum(0)
         result = encode(total, kind)
         mine.add_(total - decode(result, kind, len(mine)))
-        results = channel.all_to_all([result] * channel.size, lengths).split(lengths)
+        results = channel.all_to_all([result] * channel.size, lengths)
         for part, received in zip(tensor.tensor_split(channel.size), results, strict=True):
             part.copy_(decode(received, kind, len(part)))
         # A step that is skipped for a NaN must not pass it on to the next.

@@ -1,226 +1,228 @@
 """Workers that act together: checked exchanges of objects, and channels for tensors."""
 
-import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial, reduce
-from io import BytesIO
-from typing import Any
+from operator import add, or_
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from instep.comm.channel import Channel, LocalChannel, TorchChannel
+from instep.comm.calls import Calls
+from instep.comm.channel import Channel, LocalChannel
 from instep.comm.diagnosis import different_calls
-from instep.comm.shared_memory import open_channel
-from instep.comm.watchdog import Calls
+from instep.comm.network_channel import NetworkChannel
+from instep.comm.objects import Messenger, pickled
+from instep.comm.transport import Transport
+from instep.device import CPU
 from instep.errors import MismatchError
-from instep.hardware import LINUX
 from instep.tracebacks import user_line
 
-# The watchdog enforces the user's timeout. This one only has to fit in gloo's milliseconds.
-_NEVER = timedelta(days=24)
-# Most objects fit in the first exchange, which has this many bytes from each worker.
-_FIRST_BYTES = 1024
-
-
-@dataclass
-class Transport:
-    """One worker's place in the job and its open channels, which all of its groups share."""
-
-    rank: int
-    hosts: list[list[int]]
-    device: torch.device
-    #: The backend for tensors on `device`.
-    backend: str
-    #: Every worker has a core to itself, so it may poll while it waits.
-    polls: bool
-    calls: Calls = field(default_factory=Calls)
-    channels: dict[Hashable, Channel] = field(default_factory=dict)
-    #: Runs before an exchange of objects. A sharded model's passes end there, on every worker.
-    before_call: Callable[[], None] | None = None
-
-    @property
-    def bytes_sent(self) -> int:
-        return sum(channel.bytes_sent for channel in set(self.channels.values()))
-
-
-class _TensorsToCpu(pickle.Pickler):
-    """A tensor that kept its device would open the sender's GPU in every worker."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return NotImplemented
-
-
-def _pickled(value: Any) -> bytes:
-    stream = BytesIO()
-    _TensorsToCpu(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-    return stream.getvalue()
-
-
-def as_received(value: Any) -> Any:
-    """A copy of `value` as another worker would get it."""
-    return pickle.loads(_pickled(value))
-
-
-def _as_tensor(data: bytes, length: int) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
+T = TypeVar("T")
+#: Joins the values of earlier and of later members. It must not raise.
+Merge = Callable[[T, T], T]
 
 
 class Group:
-    """This worker's part of a partition of the job. All workers make their groups together."""
+    """This worker's part of a partition of the job. Every member must make the same calls.
+
+    An exchange of objects goes up a tree and down again, so a member sends a few messages however
+    many there are. It raises on all members if they do not all give the same `call`.
+    """
 
     def __init__(self, transport: Transport, partition: Sequence[Sequence[int]]) -> None:
         self.transport, self.calls = transport, transport.calls
-        self._partition = tuple(tuple(part) for part in partition)
-        self.members = next(part for part in self._partition if transport.rank in part)
+        self.partition = tuple(tuple(part) for part in partition)
+        self.members = next(part for part in self.partition if transport.rank in part)
         self.size, self.index = len(self.members), self.members.index(transport.rank)
         #: Every worker of the job is a group of one, so there is nobody to wait for.
-        self.singleton = all(len(part) == 1 for part in self._partition)
-        self._control = None if self.singleton else self._process_group("gloo")
-        self._subgroups: dict[tuple[int, ...], Group] = {}
-        self._background: Group | None = None
-
-    def _process_group(self, backend: str) -> dist.ProcessGroup:
-        with self.calls("connecting"):
-            parts = [list(part) for part in self._partition]
-            mine, _ = dist.new_subgroups_by_enumeration(parts, timeout=_NEVER, backend=backend)
-        assert isinstance(mine, dist.ProcessGroup)
-        return mine
+        self.singleton = all(len(part) == 1 for part in self.partition)
+        if not self.singleton:
+            self._messenger = Messenger(transport.links["main"], self.members, self.index)
 
     def call(self, name: str) -> AbstractContextManager[None]:
         """Mark a block in which this worker waits for the other members."""
         return nullcontext() if self.singleton else self.calls(name)
 
+    def combine(
+        self,
+        call: str,
+        value: T,
+        merge: Merge[T],
+        unlimited: bool = False,
+        finish: Callable[[T], Any] = lambda merged: merged,
+    ) -> Any:
+        """All members' values, merged. The first applies `finish` before it tells the rest."""
+        if self.singleton:
+            return finish(value)
+        with self._exchanging(call, unlimited):
+            return self._combine(call, value, merge, finish)
+
+    def _combine(self, call: str, value: T, merge: Merge[T], finish: Callable[[T], Any]) -> Any:
+        merged, _, agree = self._up(call, value, merge)
+        data = None if self.index else pickled((agree, agree and finish(merged)))
+        return self._checked(call, *pickle.loads(self._messenger.spread(data, 0)))
+
     def gather(self, call: str, value: Any = None, unlimited: bool = False) -> list[Any]:
-        """Every member's value, in order. Raises on all if they are not all making `call`."""
+        """Every member's value, in order. A None takes no room."""
         if self.singleton:
             return [value]
-        with self.calls(call, unlimited):
-            if self.transport.before_call:
-                self.transport.before_call()
-            messages = self._gather_bytes(_pickled((call, value)))
-            calls, values = zip(*map(pickle.loads, messages), strict=True)
-            if len(set(calls)) > 1:
-                lines = self._gather_bytes(user_line(sys._getframe()).encode())
-                places = zip(self.members, calls, map(bytes.decode, lines), strict=True)
-                raise MismatchError(different_calls(list(places)))
-        return list(values)
+        return self._listed(self.combine(call, self._entry(value), or_, unlimited))
+
+    def through_first(
+        self, call: str, value: Any, answer: Callable[[list[Any]], Sequence[Any] | None]
+    ) -> Any:
+        """The first member alone gets all values, and may give each member an answer."""
+        if self.singleton:
+            return (answer([value]) or [None])[0]
+        with self._exchanging(call):
+            values, _, agree = self._up(call, self._entry(value), or_)
+            answers = answer(self._listed(values)) or () if agree and not self.index else ()
+
+            def of_branch(theirs: list[Any], branch: range) -> list[Any]:
+                return theirs[branch.start - self.index : branch.stop - self.index]
+
+            return next(iter(self._down(call, agree, list(answers), of_branch)), None)
+
+    def scan(self, call: str, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The sums of the earlier members' numbers, and of all members'."""
+
+        def added(a: Sequence[int], b: Sequence[int]) -> list[int]:
+            return list(map(add, a, b))
+
+        if self.singleton:
+            return [0] * len(numbers), list(numbers)
+        with self._exchanging(call):
+            total, parts, agree = self._up(call, list(numbers), added)
+
+            def of_branch(sums: Any, branch: range) -> Any:
+                earlier = parts[: 1 + self._messenger.node.branches.index(branch)]
+                return reduce(added, earlier, sums[0]), sums[1]
+
+            return self._down(call, agree, ([0] * len(numbers), total), of_branch)
 
     def broadcast(self, call: str, value: Any, source: int = 0) -> Any:
         """Member `source`'s value, which may be large."""
         if self.singleton:
             return value
         with self.calls(call):
-            data = _pickled(value) if self.index == source else b""
-            length = self.gather(call, len(data))[source]
-            payload = _as_tensor(data, length)
-            dist.broadcast(payload, self.members[source], group=self._control)
-        return value if self.index == source else pickle.loads(payload.numpy().data)
+            data = pickled(value) if self.index == source else None
+            self.gather(call)
+            data = self._messenger.spread(data, source)
+        return value if self.index == source else pickle.loads(data)
 
-    def for_background(self) -> "Group":
-        """The same workers, for another thread. The watchdog does not see its calls."""
-        if self._background is None:
-            transport = replace(self.transport, calls=Calls(), channels={}, before_call=None)
-            with self.calls("connecting"):
-                self._background = Group(transport, self._partition)
-        return self._background
+    def first_two(self, call: str, value: Any) -> dict[int, Any]:
+        """By rank: the first member's value, and the first other one that is not equal to it."""
+
+        def merge(earlier: dict[int, Any], later: dict[int, Any]) -> dict[int, Any]:
+            first = next(iter(earlier.values()))
+            others = [(rank, each) for rank, each in later.items() if each != first]
+            return earlier | dict(others[: 2 - len(earlier)])
+
+        return self.combine(call, {self.transport.rank: value}, merge)
+
+    def differing(self, call: str, values: Mapping[str, Any]) -> list[str]:
+        """The first member's names for which another member has another value."""
+
+        def merge(earlier: Any, later: Any) -> Any:
+            names = {k for k, value in earlier[0].items() if later[0].get(k, value) != value}
+            return earlier[0], earlier[1] | later[1] | names
+
+        def finish(merged: Any) -> list[str]:
+            return [name for name in merged[0] if name in merged[1]]
+
+        return self.combine(call, (dict(values), set()), merge, finish=finish)
 
     def require_same(self, call: str, facts: Mapping[str, Any]) -> None:
-        require_same(dict(zip(self.members, self.gather(call, dict(facts)), strict=True)))
+        require_same(self.first_two(call, dict(facts)))
 
-    def _gather_bytes(self, data: bytes) -> list[bytes]:
-        def exchange(part: bytes, length: int) -> list[bytes]:
-            parts = [torch.empty(length, dtype=torch.uint8) for _ in self.members]
-            dist.all_gather(parts, _as_tensor(part, length), group=self._control)
-            return [each.numpy().tobytes() for each in parts]
-
-        message = len(data).to_bytes(8) + data
-        messages = exchange(message[:_FIRST_BYTES], _FIRST_BYTES)
-        ends = [8 + int.from_bytes(each[:8]) for each in messages]
-        if max(ends) > _FIRST_BYTES:
-            rests = exchange(message[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
-            messages = [start + rest for start, rest in zip(messages, rests, strict=True)]
-        return [each[8:end] for each, end in zip(messages, ends, strict=True)]
-
-    def sum_among(self, ranks: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
-        """A function that adds a small tensor, in order, over those members that are in `ranks`.
-
-        Every worker must make this call, and only those in `ranks` call the function.
-        """
+    def add_up(self, call: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A small tensor's sum, in an order that follows from the number of members alone."""
         if self.singleton:
-            return torch.clone
-        if ranks not in self._subgroups:
-            parts = [[rank for rank in part if rank in ranks] for part in self._partition]
-            parts += [[rank] for part in self._partition for rank in part if rank not in ranks]
-            self._subgroups[ranks] = Group(self.transport, list(filter(None, parts)))
-        return self._subgroups[ranks].add_up
-
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size == 1:
             return tensor.clone()
-        mine = tensor.detach().cpu().contiguous()
-        parts = [torch.empty_like(mine) for _ in self.members]
-        with self.calls("SyncBatchNorm", shared=False):
-            dist.all_gather(parts, mine, group=self._control)
-        return reduce(torch.add, parts).to(tensor.device)
+        with self.calls(call, shared=False):
+            total = self._combine(call, tensor.detach().cpu().numpy(), add, lambda merged: merged)
+        return torch.as_tensor(total).to(tensor.device)
 
-    def channel(self, purpose: Hashable) -> Channel:
-        """The fastest channel for tensors on this worker's device. Equal purposes share one."""
-        if self.singleton:
-            return LocalChannel()
-        key = (self._partition, self.transport.device, purpose)
-        if key not in self.transport.channels:
-            with self.calls("connecting"):
-                self.require_same("connecting", {"the tensors to exchange": purpose})
-                # Made even where shared memory serves: torch needs all workers to make it.
-                channel: Channel = self.network_channel(purpose)
-                if self._shares_memory():
-                    gather, polls = partial(self.gather, "connecting"), self.transport.polls
-                    channel = open_channel(self.index, self.size, gather, polls) or channel
-                self.transport.channels[key] = channel
-        return self.transport.channels[key]
+    @contextmanager
+    def _exchanging(self, call: str, unlimited: bool = False) -> Iterator[None]:
+        with self.calls(call, unlimited):
+            if self.transport.before_call:
+                self.transport.before_call()
+            yield
 
-    def host_channel(self, purpose: Hashable) -> Channel:
-        """For small tensors on the CPU, also where the workers' own are on a GPU."""
-        if self._control is None or self.transport.device.type == "cpu":
-            return self.channel(purpose)
-        return TorchChannel(self._control, "gloo")
+    def _up(self, call: str, value: T, merge: Merge[T]) -> tuple[T, list[T], bool]:
+        """This member's branch: its merged value, its parts, and whether all made this call."""
+        node = self._messenger.node
+        below = list(map(pickle.loads, self._messenger.receive(node.children)))
+        agree = all(theirs == call for theirs, _ in below)
+        parts = [value, *(each for _, each in below)]
+        merged = reduce(merge, parts) if agree else value
+        if node.parent is not None:
+            self._messenger.send({node.parent: pickled((call if agree else None, merged))})
+        return merged, parts, agree
 
-    def network_channel(self, purpose: Hashable) -> TorchChannel:
-        key = (self._partition, self.transport.device, purpose, "network")
-        if key not in self.transport.channels:
-            backend = self.transport.backend
-            with self.calls("connecting"):
-                group = self._process_group(backend)
-                if backend == "nccl":
-                    # It connects at first use, which must block where the watchdog can see it.
-                    dist.all_reduce(torch.zeros(1, device=self.transport.device), group=group)
-            self.transport.channels[key] = TorchChannel(group, backend)
-        channel = self.transport.channels[key]
-        assert isinstance(channel, TorchChannel)
+    def _down(self, call: str, agree: bool, value: T, of_branch: Callable[[T, range], T]) -> T:
+        """The first member gives `agree` and `value`, and each passes on a part of what it gets."""
+        node = self._messenger.node
+        if node.parent is not None:
+            agree, value = pickle.loads(self._messenger.receive([node.parent])[0])
+        parts = {each.start: (agree, agree and of_branch(value, each)) for each in node.branches}
+        self._messenger.send({child: pickled(part) for child, part in parts.items()})
+        return self._checked(call, agree, value)
+
+    def _checked(self, call: str, agree: bool, value: T) -> T:
+        if not agree:
+            mine = self.transport.rank, call, user_line(sys._getframe()), 1
+            raise MismatchError(self.combine("", [mine], add, finish=different_calls))
+        return value
+
+    def _entry(self, value: Any) -> dict[int, bytes]:
+        """Pickled, so that the members that pass it on need not load it."""
+        return {} if value is None else {self.index: pickled(value).tobytes()}
+
+    def _listed(self, entries: dict[int, bytes]) -> list[Any]:
+        return [pickle.loads(entries.pop(i)) if i in entries else None for i in range(self.size)]
+
+    def among(self, ranks: Sequence[int]) -> "Group":
+        """For the members with these ranks, while the others do nothing with it."""
+        mine = self.transport.rank
+        return Group(self.transport, [ranks if mine in ranks else [mine]])
+
+    def for_background(self) -> "Group":
+        """The same workers, for the thread that writes checkpoints. The watchdog sees no call."""
+        links = {"main": self.transport.links["checkpoints"]} if self.transport.links else {}
+        alone = partial(replace, calls=Calls(), channels={}, before_call=None)
+        return Group(alone(self.transport, links=links), self.partition)
+
+    def channel(self) -> Channel:
+        """The fastest for tensors on this worker's device. Every worker of the job must ask."""
+        return self._channel(self.transport.device)
+
+    def host_channel(self) -> Channel:
+        """For tensors on the CPU, also where the workers' own are on a GPU."""
+        return self._channel(CPU)
+
+    def network_channel(self) -> NetworkChannel:
+        channel = self.transport.channel(self, self.transport.device, over_network=True)
+        assert isinstance(channel, NetworkChannel)
         return channel
 
-    def _shares_memory(self) -> bool:
-        on_one_host = any(set(self.members) <= set(host) for host in self.transport.hosts)
-        allowed = LINUX and os.environ.get("INSTEP_SHARED_MEMORY") != "0"
-        wanted = allowed and on_one_host and self.size > 1 and self.transport.device.type == "cpu"
-        return all(self.gather("connecting", wanted))
+    def _channel(self, device: torch.device) -> Channel:
+        return LocalChannel() if self.singleton else self.transport.channel(self, device, False)
 
 
 def require_same(facts: Mapping[int, Mapping[str, Any]]) -> None:
     """Raise an error that names the first fact in which a worker differs from the lowest rank."""
+    lowest = min(facts)
     for rank, theirs in facts.items():
-        if found := first_difference(facts[min(facts)], theirs):
+        if found := first_difference(facts[lowest], theirs):
             name, first, other = found
             raise MismatchError(
-                f"The workers differ in {name}: {first} on worker {min(facts)}, but {other} on "
+                f"The workers differ in {name}: {first} on worker {lowest}, but {other} on "
                 f"worker {rank}. Give every worker the same; instep does the splitting."
             )
 

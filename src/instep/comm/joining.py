@@ -2,7 +2,7 @@
 
 import atexit
 import os
-import secrets
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,16 +10,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep import hardware
+from instep import device, errors, hardware
 from instep.comm import network
-from instep.comm.group import Group, Transport, require_same
+from instep.comm.group import Group
 from instep.comm.idle import IdleWatch
-from instep.comm.rendezvous import Rendezvous, WorkerInfo, run_rendezvous
+from instep.comm.links import GlooLinks, connecting_lazily
+from instep.comm.master import Retry
+from instep.comm.placement import place
+from instep.comm.rendezvous import Json, Met, meet, open_store
+from instep.comm.transport import THREADS, Transport
 from instep.comm.watchdog import Reporter, Watchdog
-from instep.device import CPU, gpu_uuids
-from instep.errors import UsageError
-from instep.hardware import Resources
+from instep.errors import WorkerError
 from instep.topology.launchers import Topology, detect, refuse_unused_allocation
+
+# Above this, the group for the user's own calls connects two workers only once they exchange.
+_MOST_CONNECTED_AT_ONCE = 16
+# NCCL passes over these unless it finds no other.
+_UNLIKELY_INTERFACES = ("lo", "docker", "virbr")
 
 
 @dataclass(frozen=True)
@@ -27,126 +34,117 @@ class Job:
     """This worker's connection to the others. A process has one."""
 
     launcher: str
-    resources: list[Resources]
+    #: This worker's share of its machine's.
+    cores: float
     #: For each worker, a name for its host that tells it from the others.
     host_names: list[str]
-    addresses: list[str]
     group: Group
     watchdog: Watchdog | None
     idle: IdleWatch
     timeout: float
 
 
-def join(device: torch.device | None, timeout: float) -> Job:
+def join(wanted: torch.device | None, timeout: float) -> Job:
     adopted = dist.is_initialized()
     if adopted:
         topology = Topology("env", dist.get_rank(), dist.get_world_size(), None)
     else:
         refuse_unused_allocation(os.environ)
         topology = detect(os.environ)
-    info = _my_info(topology, device)
-    if adopted:
-        rendezvous = _adopt_existing_group(topology, info)
-    else:
-        prints = topology.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
-        rendezvous = run_rendezvous(topology, info, timeout, prints)
-    resources = [Resources(**info["resources"]) for info in rendezvous.infos]
-    hosts = hardware.workers_by_host(resources)
-    addresses = [each.get("address", network.LOOPBACK) for each in rendezvous.infos]
-    names = _host_names(resources, addresses)
-    polls = hardware.share_cores(resources)[topology.rank] >= 1
-    transport = Transport(topology.rank, hosts, CPU, "gloo", polls)
+    rank, size = topology.rank, topology.size
+    kind = device.default_kind() if wanted is None else wanted.type
+    store, met, address = _meet(topology, _describe(topology, kind, wanted), adopted, timeout)
+    names = host_names(met.shared)
+    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1, timeout)
 
     watchdog = None
-    if topology.size > 1:
-        watchdog = Watchdog(topology.rank, names, transport.calls, timeout, _reporter(topology))
-        watchdog.start(rendezvous.store, rendezvous.address)
+    if size > 1:
+        watchdog = Watchdog(rank, names, transport.calls, timeout, _reporter(topology))
+        watchdog.start(store, address)
     with transport.calls("init"):
-        _choose_device(transport, rendezvous.infos, resources)
+        if refusal := met.shared["refusal"]:
+            raise getattr(errors, refusal[0])(refusal[1])
+        if kind != "cpu":
+            transport.device = device.select(kind, met.own["device"])
+            # NCCL refuses two workers on one GPU.
+            transport.backend = device.backend_for(kind) if met.shared["own_devices"] else None
+        _choose_interfaces(address, transport.backend)
         if not adopted:
-            _start_default_group(topology, rendezvous, transport.backend, timeout)
-        group = Group(transport, [range(topology.size)])
+            _start_default_group(store, transport, size)
+        for thread in THREADS if size > 1 else ():
+            transport.links[thread] = GlooLinks(dist.PrefixStore(thread, store), rank, size)
     atexit.register(_leave, os.getpid(), watchdog, adopted)
     launcher = "an existing process group" if adopted else topology.launcher
-    idle = IdleWatch(
-        timeout, watchdog.nobody_waits if watchdog else lambda: True, runs=topology.rank == 0
-    )
-    return Job(launcher, resources, names, addresses, group, watchdog, idle, timeout)
+    idle = IdleWatch(timeout, watchdog.nobody_waits if watchdog else lambda: True, runs=rank == 0)
+    group = Group(transport, [range(size)])
+    return Job(launcher, met.own["cores"], names, group, watchdog, idle, timeout)
+
+
+def host_names(shared: Json) -> list[str]:
+    """By rank."""
+    pairs = zip(shared["names"], shared["hosts"], strict=True)
+    names = {rank: name for name, ranks in pairs for rank in ranks}
+    return [names[rank] for rank in range(len(names))]
+
+
+def _describe(topology: Topology, kind: str, wanted: torch.device | None) -> Json:
+    resources = hardware.local_resources(topology.host_index, device.identities(kind))
+    info = {"resources": asdict(resources), "device": kind, "index": wanted and wanted.index}
+    return info | {"address": None, "addresses": network.my_addresses()}
+
+
+def _meet(
+    topology: Topology, info: Json, adopted: bool, timeout: float
+) -> tuple[dist.Store, Met, str]:
+    """An empty store, what worker 0 has decided, and where the others can reach this worker."""
+    retry = Retry(timeout, prints=topology.rank == 0 or os.environ.get("LOCAL_RANK") == "0")
+    store: Any = dist.HashStore()
+    try:
+        if adopted:
+            store = dist.PrefixStore("instep", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        elif topology.size > 1:
+            store, info["address"] = open_store(topology, timeout, retry)
+        met = meet(store, topology.rank, topology.size, info, place, retry)
+    except dist.DistError:
+        where = f" at {topology.master}" if topology.master else ""
+        raise WorkerError(
+            f"The master{where} ended before the workers had met. Its own output says why."
+        ) from None
+    address = info["address"] or network.LOOPBACK
+    if adopted and met.own["foreign"] is not None:
+        address = network.route_to(network.choose_address(met.own["foreign"], info["addresses"]))
+    elif met.own["remote"] and network.is_loopback(address):
+        address = network.route_to(met.own["remote"])
+    return dist.PrefixStore(met.name, store), met, address
 
 
 def _reporter(topology: Topology) -> Reporter:
     if topology.launcher == "instep":
         return "worker"
-    own_output = topology.launcher in ("torchrun", "env") and os.environ.get("LOCAL_RANK") == "0"
-    return "host" if own_output else "job"
+    is_first_on_host = os.environ.get("LOCAL_RANK") == "0"
+    return "host" if topology.launcher in ("torchrun", "env") and is_first_on_host else "job"
 
 
-def _my_info(topology: Topology, device: torch.device | None) -> WorkerInfo:
-    on_gpu = torch.cuda.is_available() if device is None else device.type == "cuda"
-    gpus = gpu_uuids() if on_gpu else []
-    return {
-        "resources": asdict(hardware.local_resources(topology.host_index, gpus)),
-        "device": "cuda" if on_gpu else "cpu",
-        "gpu": None if device is None else device.index,
-    }
-
-
-def _adopt_existing_group(topology: Topology, info: WorkerInfo) -> Rendezvous:
-    infos: list[WorkerInfo] = [{}] * topology.size
-    mine = network.my_addresses()
-    group: Any = dist.new_group(backend="gloo")  # The existing one may be NCCL's alone.
-    dist.all_gather_object(infos, info | {"all": mine, "nonce": secrets.token_hex(8)}, group=group)
-    foreign = [each for each in infos if each["resources"]["host"] != info["resources"]["host"]]
-    address = network.LOOPBACK
-    if foreign:
-        address = network.route_to(network.choose_address(foreign[0]["all"], mine))
-    store = dist.PrefixStore(f"instep/{infos[0]['nonce']}", group.get_group_store())
-    return Rendezvous(store, infos, address)
-
-
-def _host_names(resources: list[Resources], addresses: list[str]) -> list[str]:
-    """Host names, with the address added where several hosts go by one name."""
-    if len({each.name for each in resources}) == len({each.host for each in resources}):
-        return [each.name for each in resources]
-    return [f"{each.name} ({address})" for each, address in zip(resources, addresses, strict=True)]
-
-
-def _choose_device(transport: Transport, infos: list[WorkerInfo], workers: list[Resources]) -> None:
-    require_same({r: {"their kind of device": info["device"]} for r, info in enumerate(infos)})
-    if infos[0]["device"] == "cpu":
-        return
-    indices = [info["gpu"] for info in infos]
-    if None in indices or not all(each.gpus for each in workers):
-        indices = hardware.assign_gpus(workers)
-    for rank, (each, index) in enumerate(zip(workers, indices, strict=True)):
-        if index >= len(each.gpus):
-            raise UsageError(
-                f"Worker {rank} asked for cuda:{index}, but it sees {len(each.gpus)} GPUs. "
-                'Pass device="cuda" to give each worker its own.'
-            )
-    used = {(each.machine, each.gpus[index]) for each, index in zip(workers, indices, strict=True)}
-    # NCCL refuses two workers on one GPU.
-    transport.backend = "nccl" if len(used) == len(workers) else "gloo"
-    transport.device = torch.device("cuda", indices[transport.rank])
-    torch.cuda.set_device(transport.device)
-
-
-def _start_default_group(
-    topology: Topology, rendezvous: Rendezvous, backend: str, timeout: float
-) -> None:
-    """The group for the user's own calls. It also sets the interface for all later groups."""
+def _choose_interfaces(address: str, backend: str | None) -> None:
     # Left alone, gloo would advertise whatever the host's name resolves to.
-    interface = network.interface_of(rendezvous.address)
+    interface = network.interface_of(address)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if backend == "nccl":
+    # NCCL prefers InfiniBand, which the route to the master need not take.
+    if backend == "nccl" and interface.startswith(_UNLIKELY_INTERFACES):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo",
-        store=rendezvous.store,
-        rank=topology.rank,
-        world_size=topology.size,
-        timeout=timedelta(seconds=timeout),
-    )
+
+
+def _start_default_group(store: dist.Store, transport: Transport, size: int) -> None:
+    """For the user's own calls."""
+    on_device = f"cpu:gloo,{transport.device.type}:{transport.backend}"
+    with connecting_lazily() if size > _MOST_CONNECTED_AT_ONCE else nullcontext():
+        dist.init_process_group(
+            on_device if transport.backend else "gloo",
+            store=store,
+            rank=transport.rank,
+            world_size=size,
+            timeout=timedelta(seconds=transport.timeout),
+        )
 
 
 def _leave(process: int, watchdog: Watchdog | None, adopted: bool) -> None:

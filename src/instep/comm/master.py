@@ -4,8 +4,10 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 from torch.distributed import TCPStore
@@ -124,13 +126,13 @@ class Retry:
     def __init__(self, timeout: float, prints: bool) -> None:
         self._start, self._timeout, self._prints = time.monotonic(), timeout, prints
 
-    def wait(self, problem: str) -> None:
+    def wait(self, problem: Callable[[], str]) -> None:
         waited = time.monotonic() - self._start
         if waited > self._timeout:
-            raise WorkerError(f"The workers did not meet within {self._timeout:g} s: {problem}")
+            raise WorkerError(f"The workers did not meet within {self._timeout:g} s: {problem()}")
         if self._prints and waited > warning_time(self._timeout):
             self._prints = False
-            notice(f"still waiting to start after {waited:.0f} s: {problem}")
+            notice(f"still waiting to start after {waited:.0f} s: {problem()}")
         time.sleep(min(0.2, 0.001 + waited / 20))
 
 
@@ -152,4 +154,4 @@ def wait_for_master(master: Address, retry: Retry) -> tuple[str, str]:
             )
         except OSError as error:
             problem = f"{master} cannot be reached ({error}). Check the address and any firewall."
-        retry.wait(problem)
+        retry.wait(partial(str, problem))

@@ -1,61 +1,58 @@
-"""The rendezvous: every worker writes a description of itself to the store, and reads all others'.
+"""The rendezvous: every worker describes itself to worker 0, which tells each its place.
 
 A launcher may keep one store over restarts, and its restart counts can differ between hosts. So
 worker 0 gives each rendezvous a new name, and sends it only in answer to a worker's new nonce.
+A worker makes a few requests and then polls one key, however many workers there are.
 """
 
 import json
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from instep.comm import network
 from instep.comm.master import Retry, find_master, serve, wait_for_master
 from instep.errors import InstepError, MismatchError, WorkerError, name_workers
 from instep.topology.launchers import Topology
 
-WorkerInfo = dict[str, Any]
+Json = dict[str, Any]
+#: From every worker's description to what all are told, and what each is.
+Decide = Callable[[list[Json]], tuple[Json, list[Json]]]
 
 
-@dataclass(frozen=True)
-class Rendezvous:
-    #: Empty at first, and private to this start of the job.
-    store: dist.Store
-    infos: list[WorkerInfo]
-    #: The address at which the other workers can reach this one.
-    address: str
+class Met(NamedTuple):
+    #: New for each start of the job.
+    name: str
+    shared: Json
+    own: Json
 
 
-def run_rendezvous(
-    topology: Topology, info: WorkerInfo, timeout: float, prints: bool
-) -> Rendezvous:
-    if topology.size == 1:
-        return Rendezvous(dist.HashStore(), [info], network.LOOPBACK)
+def open_store(topology: Topology, timeout: float, retry: Retry) -> tuple[dist.Store, str]:
+    """The job's store, and this worker's address on the way to it."""
     master = find_master(topology, timeout)
-    retry = Retry(timeout, prints)
     source, target = wait_for_master(master.address, retry)
+    listener, port = master.listener, master.address.port
+    store = serve(listener, topology.size) if listener else dist.TCPStore(target, port)
+    store.set_timeout(timedelta(seconds=timeout))
+    return dist.PrefixStore(f"instep/{topology.job or ''}", store), source
+
+
+def meet(store: Any, rank: int, size: int, info: Json, decide: Decide, retry: Retry) -> Met:
+    if rank:
+        return _register(store, rank, size, info, retry)
+    name = secrets.token_hex(8)
     try:
-        listener, port = master.listener, master.address.port
-        store: dist.Store = (
-            serve(listener, topology.size) if listener else dist.TCPStore(target, port)
-        )
-        store.set_timeout(timedelta(seconds=timeout))
-        store = dist.PrefixStore(f"instep/{topology.job or ''}", store)
-        take_part = _collect if topology.rank == 0 else _register
-        name, infos = take_part(store, topology, info | {"address": source}, retry)
-    except dist.DistError:
-        raise WorkerError(
-            f"The master at {master.address} ended before the workers had met. "
-            "Its own output says why."
-        ) from None
-    remote = [c["address"] for c in infos if not network.is_loopback(c["address"])]
-    if remote and network.is_loopback(source):
-        source = network.route_to(remote[0])
-    return Rendezvous(dist.PrefixStore(name, store), infos, source)
+        shared, own = decide(_collect(store, name, size, info, retry))
+    except InstepError as error:
+        store.set(f"{name}/outcome", json.dumps({"error": str(error)}))
+        time.sleep(0.5)  # The store may end with this worker, and the others poll it.
+        raise
+    store.multi_set([f"{name}/own/{each}" for each in range(size)], list(map(json.dumps, own)))
+    store.set(f"{name}/outcome", json.dumps({"shared": shared}))
+    return Met(name, shared, own[0])
 
 
 def _absent(missing: list[int], size: int) -> str:
@@ -65,53 +62,50 @@ def _absent(missing: list[int], size: int) -> str:
     )
 
 
-def _collect(
-    store: dist.Store, topology: Topology, info: WorkerInfo, retry: Retry
-) -> tuple[str, list[WorkerInfo]]:
-    name, infos, welcomed = secrets.token_hex(8), {0: info}, 0
-    try:
-        while missing := [rank for rank in range(topology.size) if rank not in infos]:
-            # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
-            queue = store.get("hello").split() if store.check(["hello"]) else []
-            for nonce in queue[welcomed:]:
-                store.set(f"welcome/{nonce.decode()}", f"{name} {topology.size}")
-            welcomed = len(queue)
-            for rank in missing:
-                if store.check([f"{name}/info/{rank}"]):
-                    infos[rank] = json.loads(store.get(f"{name}/info/{rank}"))
-            if store.check([f"{name}/error"]):
-                raise MismatchError(store.get(f"{name}/error").decode())
-            if len(infos) < topology.size:
-                retry.wait(_absent([r for r in missing if r not in infos], topology.size))
-    except InstepError as error:
-        store.set(f"{name}/error", str(error))
-        time.sleep(0.5)  # The store may end with this worker, and the others poll it.
-        raise
-    ordered = [infos[rank] for rank in range(topology.size)]
-    store.set(f"{name}/infos", json.dumps(ordered))
-    return name, ordered
+def _collect(store: Any, name: str, size: int, info: Json, retry: Retry) -> list[Json]:
+    infos, welcomed, read = {0: info}, 0, 0
+
+    def absent() -> str:
+        return _absent([rank for rank in range(size) if rank not in infos], size)
+
+    while len(infos) < size:
+        # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
+        queue = store.get("hello").split() if store.check(["hello"]) else []
+        if keys := [f"welcome/{nonce.decode()}" for nonce in queue[welcomed:]]:
+            store.multi_set(keys, [name] * len(keys))
+        welcomed, arrived = len(queue), store.add(f"{name}/arrived", 0)
+        keys = [f"{name}/info/{number}" for number in range(read + 1, arrived + 1)]
+        if keys and store.check(keys):
+            for rank, theirs, infos[rank] in map(json.loads, store.multi_get(keys)):
+                if theirs != size:
+                    raise MismatchError(
+                        f"Worker 0 expects {size} workers, and worker {rank} expects {theirs}. "
+                        "Give every host the same -n and -w."
+                    )
+            read = arrived
+            if len(infos) < size:
+                store.set(f"{name}/absent", absent())
+        if len(infos) < size:
+            retry.wait(absent)
+    return [infos[rank] for rank in range(size)]
 
 
-def _register(
-    store: dist.Store, topology: Topology, info: WorkerInfo, retry: Retry
-) -> tuple[str, list[WorkerInfo]]:
+def _register(store: Any, rank: int, size: int, info: Json, retry: Retry) -> Met:
     nonce = secrets.token_hex(8)
-    store.append("hello", f"{nonce} ")  # type: ignore[attr-defined]  # torch's stub lacks it
+    store.append("hello", f"{nonce} ")
     while not store.check([f"welcome/{nonce}"]):
-        retry.wait(_absent([0], topology.size))
-    name, size = store.get(f"welcome/{nonce}").decode().split()
-    if int(size) != topology.size:
-        store.set(
-            f"{name}/error",
-            f"Worker 0 expects {size} workers, and worker {topology.rank} expects "
-            f"{topology.size}. Give every host the same -n and -w.",
-        )
-    else:
-        store.set(f"{name}/info/{topology.rank}", json.dumps(info))
-    missing = list(range(1, topology.size))
-    while not store.check([f"{name}/infos"]):
-        if store.check([f"{name}/error"]):
-            raise WorkerError(store.get(f"{name}/error").decode())
-        missing = [rank for rank in missing if not store.check([f"{name}/info/{rank}"])]
-        retry.wait(_absent(missing or [0], topology.size))
-    return name, json.loads(store.get(f"{name}/infos"))
+        retry.wait(lambda: _absent([0], size))
+    name = store.get(f"welcome/{nonce}").decode()
+    number = store.add(f"{name}/arrived", 1)
+    store.set(f"{name}/info/{number}", json.dumps([rank, size, info]))
+
+    def absent() -> str:
+        is_known = store.check([f"{name}/absent"])
+        return store.get(f"{name}/absent").decode() if is_known else _absent([0], size)
+
+    while not store.check([f"{name}/outcome"]):
+        retry.wait(absent)
+    outcome = json.loads(store.get(f"{name}/outcome"))
+    if "error" in outcome:
+        raise WorkerError(outcome["error"])
+    return Met(name, outcome["shared"], json.loads(store.get(f"{name}/own/{rank}")))

@@ -38,6 +38,16 @@ def part(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < extra))
 
 
+def part_by_halves(total: int, parts: int, index: int) -> range:
+    """As even, but an even number of parts first halves `total`, as exact mode's tree does."""
+    if parts % 2:
+        return part(total, parts, index)
+    second, within = divmod(index, parts // 2)
+    half = part(total, 2, second)
+    inner = part_by_halves(len(half), parts // 2, within)
+    return half[inner.start : inner.stop]
+
+
 def steps_in_epoch(samples: int, global_batch: int, drop_last: bool) -> int:
     return samples // global_batch if drop_last else -(-samples // global_batch)
 
@@ -111,11 +121,9 @@ class Splitter(NamedTuple):
 
     def numbers(self, count: int, rank: int) -> range:
         """That worker's, of so many micro-batches."""
-        return (
-            range(rank, count, self.workers)
-            if self.interleaves
-            else part(count, self.workers, rank)
-        )
+        if self.interleaves:
+            return range(rank, count, self.workers)
+        return (part_by_halves if self.by_number_alone else part)(count, self.workers, rank)
 
     def __call__(
         self, number: int, position: int, rows: Sequence[Any], given: CutBySize | None = None

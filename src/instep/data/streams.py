@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, count, islice, takewhile
+from itertools import chain, count, islice, takewhile
 from typing import Any
 
 from instep import checksums, rng
@@ -29,7 +29,7 @@ class StreamSource(CountedSource):
             return batches
         self._has_compared, first = True, list(islice(batches, 1))
         mine = first[0].checksum if first else None
-        if len(set(self._world.group.gather("reading the stream", mine))) > 1:
+        if len(self._world.group.first_two("reading the stream", mine)) > 1:
             self._world.warn(
                 "stream",
                 "the workers' streams differ, but each keeps only its share of what it reads, so "
@@ -70,18 +70,16 @@ class ShardedStreamSource(StreamSource):
 
     def _as_global(self, batches: Iterator[LocalBatch], skip: int) -> Iterator[LocalBatch]:
         """Number the shards' batches as parts of global ones, until the longest shard has ended."""
-        rank = self._world.rank
         for number in count(skip):
             mine = next(batches, LocalBatch(number, 0, 0, []))
-            sizes = self._world.group.gather("the next batch", mine[1:3])
-            samples, numbers = ([0, *accumulate(column)] for column in zip(*sizes, strict=True))
-            if not samples[-1]:
+            (position, first), totals = self._world.group.scan("the next batch", mine[1:3])
+            if not totals[0]:
                 return
-            position, placed = number * self._global_batch + samples[rank], []
+            position, placed = position + number * self._global_batch, []
             for each in mine.micro_batches:
-                placed.append(MicroBatch(numbers[rank] + each.number, position, *each[2:]))
+                placed.append(MicroBatch(first + each.number, position, *each[2:]))
                 position += each.samples
-            yield LocalBatch(number, samples[-1], numbers[-1], placed)
+            yield LocalBatch(number, totals[0], totals[1], placed)
 
     def join_batch(self, outputs: list[tuple[int, Any]]) -> Any:
         return nested.join([output for _, output in outputs])

@@ -15,9 +15,15 @@ from instep.parallel.reducer import Empty
 class FlatAccumulator:
     """A large model's gradients are moved and freed as the pass goes, so none is held twice."""
 
-    def __init__(self, layout: Layout, buckets: Sequence[Bucket], header: Header) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        buckets: Sequence[Bucket],
+        header: Header,
+        data: torch.Tensor | None = None,
+    ) -> None:
         self._parameters, self._buckets, self._header = layout.parameters, buckets, header
-        self.flat = layout.new_buffer()
+        self.flat = layout.new_buffer(data)
         self.buffer_deltas, self.buffer_flags = self.flat.buffer_deltas, self.flat.buffer_flags
         #: If set, it is called with each bucket's number once the bucket is complete.
         self.on_bucket: Callable[[int], None] | None = None

@@ -23,6 +23,8 @@ from instep.weights import plain_name
 
 #: A rule for each glob of buffers' names. The first that matches counts.
 Rules = Mapping[str, str]
+#: What micro-batches made of the other buffers, by their index.
+_Results = dict[int, torch.Tensor]
 _RULES = ("sum", "mean", "max", "min", "first")
 
 
@@ -137,8 +139,7 @@ class BufferMerger:
         self._averaged = self._tracked_size - len(self._buffers.counters)
 
     def begin(self) -> None:
-        #: What this worker's micro-batches made of the other buffers, by their index.
-        self._results: dict[int, torch.Tensor] = {}
+        self._results: _Results = {}
         self._shared_changes: list[tuple[Slot, torch.Tensor]] = []
         self._added = SavedBuffers(self._buffers.added)
         self._others = SavedBuffers(self._buffers.others)
@@ -197,12 +198,18 @@ class BufferMerger:
             slot.put(_like(start, start + delta))
         if any(totals.buffer_flags):
             mine = {i: value for i, value in self._results.items() if totals.buffer_flags[i]}
-            by_worker = self._replica.gather("step", mine)
-            for index, (slot, start) in enumerate(self._others):
-                if values := [theirs[index] for theirs in by_worker if index in theirs]:
-                    slot.put(merged(slot.rule, start, values, ()))
+            for index, value in self._replica.combine("step", mine, self._merged_results).items():
+                self._others.slots[index].put(value)
         for slot, value in self._shared_changes:
             slot.put(value)
+
+    def _merged_results(self, earlier: _Results, later: _Results) -> _Results:
+        others = list(self._others)
+        both = {
+            i: merged(others[i][0].rule, others[i][1], [earlier[i], later[i]], ())
+            for i in earlier.keys() & later.keys()
+        }
+        return earlier | later | both
 
     def changes(self) -> Iterator[tuple[Slot, torch.Tensor, torch.Tensor]]:
         """The buffers with no rule of the user's, as the step began and as they are now."""

@@ -1,6 +1,6 @@
 """Workers that should hold one model, and do not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -11,6 +11,9 @@ from instep.errors import name_some
 from instep.tracebacks import current_line
 from instep.world import World
 
+# No tensor has this name.
+_MODES = ""
+
 
 def modes(model: nn.Module) -> list[bool]:
     return [module.training for module in model.modules()]
@@ -20,24 +23,23 @@ def repair(world: World, group: Group, model: nn.Module, call: str) -> None:
     """Give the group's workers the first one's tensors where they differ, and warn of it."""
     if group.singleton:
         return
-    sums, training = zip(
-        *group.gather(call, (checksums.of_model(model), modes(model))), strict=True
-    )
-    if len(set(map(tuple, training))) > 1:
+    names = group.differing(call, checksums.of_model(model) | {_MODES: modes(model)})
+    if _MODES in names:
+        names.remove(_MODES)
         world.warn(
             "modes",
             "the workers' modes differ: some have the model in train() mode and some in eval(), "
             "so dropout and BatchNorm depend on the worker. Call model.train() after model.eval(), "
             f"also under `if world.is_main`. Found at {current_line()}.",
         )
-    if names := _differing(sums):
+    if names:
         _take_first(group, model, names, call)
         _warn(world, names, "All now have worker 0's")
 
 
 def take_first_where_different(group: Group, model: nn.Module, call: str) -> None:
     """The same without a warning, for a model that has only just been made."""
-    if names := _differing(group.gather(call, checksums.of_model(model))):
+    if names := group.differing(call, checksums.of_model(model)):
         for name in names:  # One at a time, so that no second copy of the model is held.
             _take_first(group, model, [name], call)
 
@@ -47,7 +49,7 @@ def one_model(world: World, model: nn.Module, call: str, warns: bool) -> Iterato
     """Within the block all workers have worker 0's tensors. Afterwards they have their own."""
     names = []
     if not world.group.singleton:
-        names = _differing(world.group.gather(call, checksums.of_model(model)))
+        names = world.group.differing(call, checksums.of_model(model))
     own = _selected(model, names) if names else {}
     if names:
         _take_first(world.group, model, names, call)
@@ -58,11 +60,6 @@ def one_model(world: World, model: nn.Module, call: str, warns: bool) -> Iterato
     finally:
         if names:
             _load(model, own)
-
-
-def _differing(by_worker: Sequence[dict[str, int]]) -> list[str]:
-    first = by_worker[0]
-    return [k for k, sum_ in first.items() if any(each.get(k, sum_) != sum_ for each in by_worker)]
 
 
 def _selected(model: nn.Module, names: list[str]) -> dict[str, object]:

@@ -9,6 +9,7 @@ the order in which a backward pass finishes them, so that each bucket is one sli
 import math
 from collections.abc import Container, Sequence
 from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -64,12 +65,15 @@ class Layout:
             offset += math.ceil(length / _ALIGNMENT) * _ALIGNMENT
         self.sections = [offset, deltas, 1, 2 * SUMS, flags, USED.start + len(parameters)]
 
-    def new_buffer(self) -> "FlatBuffer":
+    def new_buffer(self, data: torch.Tensor | None) -> "FlatBuffer":
+        if data is None:
+            data = torch.zeros(sum(self.sections), dtype=self.dtype, device=self.device)
         small = self.device.type == "cpu" and sum(self.sections) <= _SMALL
-        return NumpyFlatBuffer(self) if small else FlatBuffer(self)
+        return (NumpyFlatBuffer if small else FlatBuffer)(self, data)
 
-    def buckets(self, size: int) -> list[Bucket]:
-        """Runs of at least `size` bytes, but for the last, which also has all that follows."""
+    def buckets(self) -> list[Bucket]:
+        """Runs of parameters. The last also has all that follows the gradient."""
+        size = 4 << 20 if self.device.type == "cpu" else 25 << 20
         buckets: list[Bucket] = []
         members, start = [], 0
         for index, span in self.spans.items():
@@ -81,8 +85,8 @@ class Layout:
 
 
 class FlatBuffer:
-    def __init__(self, layout: Layout) -> None:
-        self.data = torch.zeros(sum(layout.sections), dtype=layout.dtype, device=layout.device)
+    def __init__(self, layout: Layout, data: torch.Tensor) -> None:
+        self.data = data
         sections = self.data.split(layout.sections)
         self.gradient, self.buffer_deltas, _, _, self.buffer_flags, _ = sections
         self.views = [
@@ -114,8 +118,8 @@ class FlatBuffer:
 class NumpyFlatBuffer(FlatBuffer):
     """The same through NumPy, whose calls cost a small model's step far less than torch's."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: Layout, data: torch.Tensor) -> None:
+        super().__init__(layout, data)
         self._array, self._checked_array = self.data.numpy(), self._checked.numpy()
         self._header_array, self._flags_array = self._header.numpy(), self._flags.numpy()
 
@@ -209,10 +213,15 @@ class Header:
 
     def _sum_unlisted(self) -> means.Sums:
         """Add up the values that have no slot in the buffer, and list them while there is room."""
-        sums: means.Sums = {}
-        entries = [each for theirs in self._group.gather("step", self._unlisted) for each in theirs]
-        for _, name, total, count in sorted(entries, key=lambda entry: entry[0]):
-            means.add_to(sums, name, total, count)
+
+        def add_in_order(entries: list[tuple[int, str, float, float]]) -> means.Sums:
+            sums: means.Sums = {}
+            for _, name, total, count in sorted(entries, key=lambda entry: entry[0]):
+                means.add_to(sums, name, total, count)
+            return sums
+
+        sums = self._group.combine("step", self._unlisted, add, finish=add_in_order)
+        for name in sums:
             if len(self.listed) < SUMS:
                 self.listed.setdefault(name, len(self.listed))
         return sums

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from instep import device
 from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch, MicroBatch
@@ -21,10 +20,15 @@ Assignments = Iterator[tuple[MicroBatch, FlatAccumulator]]
 class FlatReducer(ABC):
     def __init__(self, group: Group, layout: Layout) -> None:
         self._group, self._layout, self._header = group, layout, Header(group, layout)
-        self._channel = group.channel((layout.dtype, *layout.sections))
-        self._buckets = layout.buckets(self._channel.bucket_bytes)
+        self._buckets = layout.buckets()
+        with group.call("connecting"):
+            group.require_same(
+                "connecting", {"the tensors to exchange": (layout.dtype, *layout.sections)}
+            )
+            self._channel = group.channel()
+            data = self._channel.zeros(sum(layout.sections), layout.dtype, layout.device)
         #: Holds this worker's first partial sum, and after the exchange the total.
-        self._total = FlatAccumulator(layout, self._buckets, self._header)
+        self._total = FlatAccumulator(layout, self._buckets, self._header, data)
         self._flat = self._total.flat
 
     @abstractmethod
@@ -45,9 +49,7 @@ class FlatReducer(ABC):
             pass
         self._header.write(self._flat, pass_id, requests, checksum, failed)
         if not self._group.singleton:
-            seconds = device.seconds_of(self._exchange, self._layout.device)
-            if seconds is not None:
-                self._group.calls.count_as(seconds)
+            self._exchange()
         return self._header.read(self._flat, pass_id)
 
     def add_to_total(self, gradients: Sequence[torch.Tensor]) -> None:
@@ -109,9 +111,9 @@ class BucketReducer(FlatReducer):
             self._sent += 1
 
     def _exchange(self) -> None:
-        for unsent in self._slices[self._sent :]:
+        for unsent in self._slices[self._sent : -1]:
             self._channel.start_sum(unsent)
-        self._channel.wait()
+        self._channel.sum(self._slices[-1])
 
 
 class CompressedReducer(FlatReducer):
@@ -119,7 +121,7 @@ class CompressedReducer(FlatReducer):
 
     def __init__(self, group: Group, layout: Layout, kind: str) -> None:
         super().__init__(group, layout)
-        link = group.network_channel((kind, *layout.sections))
+        link = group.network_channel()
         self._compressor = Compressor(kind, link, self._flat.gradient)
         self._rest = self._flat.data[len(self._flat.gradient) :]
 
@@ -128,9 +130,8 @@ class CompressedReducer(FlatReducer):
         return ((micro_batch, self._total) for micro_batch in batch.micro_batches)
 
     def _exchange(self) -> None:
-        self._channel.start_sum(self._rest)
+        self._channel.sum(self._rest)
         self._compressor.sum(self._flat.gradient)
-        self._channel.wait()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"residual": self._compressor.residual}
@@ -182,17 +183,6 @@ class TreeReducer(FlatReducer):
 
     def _exchange(self) -> None:
         # An idle worker sends one buffer too, for its flags.
-        counts = [len(nodes) or 1 for nodes in self._nodes]
-        mine = [each.flat.data for each in self._stack[: counts[self._group.index]]]
-        self._channel.reduce_with(mine, counts, self._combine)
-
-    def _combine(self, parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        nodes = [node for owned in self._nodes for node in owned]
-        known = dict(zip(nodes, parts, strict=False))
-        if self._root in known:
-            out.copy_(known[self._root])
-        else:
-            left, right = (tree.total(half, known, torch.add) for half in tree.halves(self._root))
-            torch.add(left, right, out=out)
-        for idle in parts[len(nodes) :]:
-            out += idle
+        mine = [each.flat.data for each in self._stack[: len(self._nodes[self._group.index]) or 1]]
+        brackets = tree.brackets(len(self._root), self._group.size, self._interleaved)
+        self._channel.sum(*mine, brackets=brackets)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,24 @@ from instep.world import World
 
 if TYPE_CHECKING:
     from instep.parallel.sync import DiLoCo
+
+
+class _Round(NamedTuple):
+    """What some replicas did in a round."""
+
+    weight: float
+    #: For each pass.
+    sums: list[means.Sums]
+    #: For each replica, its weight and the buffers that are not averaged.
+    buffers: list[tuple[float, dict[int, torch.Tensor]]]
+
+
+def _joined(earlier: _Round, later: _Round) -> _Round:
+    sums = [dict(each) for each in earlier.sums] or later.sums
+    for into, theirs in zip(sums if earlier.sums else (), later.sums, strict=False):
+        for name, (total, count) in theirs.items():
+            means.add_to(into, name, total, count)
+    return _Round(earlier.weight + later.weight, sums, earlier.buffers + later.buffers)
 
 
 class LocalSgdStrategy(WholeModel):
@@ -52,11 +70,10 @@ class LocalSgdStrategy(WholeModel):
         self._velocity = torch.zeros_like(
             self._start[: self._parameter_count * bool(settings.momentum)]
         )
-        purpose = ("round", self._dtype, len(self._start))
-        self._inter_host, self._intra_host = across.channel(purpose), self.replica.channel(purpose)
+        self._inter_host, self._intra_host = across.channel(), self.replica.channel()
         self._compressor = None
         if settings.compress and self._has_peers:
-            link = across.network_channel((settings.compress, *purpose))
+            link = across.network_channel()
             self._compressor = Compressor(
                 settings.compress, link, self._start[: self._parameter_count]
             )
@@ -148,34 +165,33 @@ class LocalSgdStrategy(WholeModel):
         with world.group.calls(call):
             slots = enumerate(self._unaveraged)
             buffers = {i: slot.get() for i, slot in slots if world.is_main or slot.rule}
-            mine = (self._count, self._unshared_sums, buffers) if leads else None
-            counts, sums, values = zip(*filter(None, world.group.gather(call, mine)), strict=True)
-            self._share_sums(sums)
-            shares = [count / (sum(counts) or 1) for count in counts]
-            for index, slot in enumerate(self._unaveraged):
-                theirs = [each[index] for each in values if index in each]
-                slot.put(
-                    merged(slot.rule, self._buffer_starts.get(index, slot.get()), theirs, shares)
+            mine = _Round(0.0, [], [])
+            if leads:
+                mine = _Round(
+                    self._count, self._unshared_sums, [(self._count, buffers)] * bool(buffers)
                 )
-            share = self._count / sum(counts) if sum(counts) and leads else 0
+            count, sums, values = world.group.combine(call, mine, _joined)
+            self._unshared_sums = []
+            for each in sums:
+                self._on_sums(each)
+            for index, slot in enumerate(self._unaveraged):
+                counts, theirs = zip(
+                    *((n, each[index]) for n, each in values if index in each), strict=True
+                )
+                start, shares = (
+                    self._buffer_starts.get(index, slot.get()),
+                    [n / (count or 1) for n in counts],
+                )
+                slot.put(merged(slot.rule, start, theirs, shares))
+            share = self._count / count if count and leads else 0
             delta = (self._start - self._read()).mul_(share)
             if compressor and leads:
                 compressor.sum(delta[: self._parameter_count])
             rest = delta[self._parameter_count :] if compressor else delta
             for channel, part in ((self._inter_host, rest), (self._intra_host, delta)):
                 if len(part):
-                    channel.start_sum(part)
-                    channel.wait()
+                    channel.sum(part)
         return delta
-
-    def _share_sums(self, by_replica: Sequence[list[means.Sums]]) -> None:
-        for first, *others in zip(*by_replica, strict=True):
-            merged = dict(first)
-            for sums in others:
-                for name, (total, count) in sums.items():
-                    means.add_to(merged, name, total, count)
-            self._on_sums(merged)
-        self._unshared_sums = []
 
     def _views(self) -> list[torch.Tensor]:
         tensors = [*self._state.parameters, *(slot.get() for slot in self._buffers.statistics)]

@@ -71,7 +71,7 @@ class ReplicaState:
             state = weights.plain_state_dict(self.model)
             others = {k: repr(v) for k, v in state.items() if not isinstance(v, torch.Tensor)}
             mine = checksums.of_model(self.model), others, checksums.of_tensors(self._extra)
-            if any(theirs != mine for theirs in group.gather("starting", mine)):
+            if len(group.first_two("starting", mine)) > 1:
                 self._load_weights(group.broadcast("starting", self._weights(state)))
 
     def state_dict(self, copy: bool = False) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import reduce
 from operator import or_
 
 from instep.checkpoint.parts import CheckpointStore
@@ -111,7 +110,7 @@ class Requests:
 
     def due_at_end(self) -> int:
         """With the signals that came after the last step. Every worker must call it."""
-        self._agreed |= reduce(or_, self._world.group.gather("finish", self._signals))
+        self._agreed |= self._world.group.combine("finish", self._signals, or_)
         return self._agreed
 
     def ask_to_save(self, by_user: bool) -> None:

@@ -1,6 +1,6 @@
 """`nn.SyncBatchNorm` over the global batch, on any device.
 
-The workers' sums are added in the order of their ranks, so exact mode keeps its bits on any number
+The workers' sums are added in a fixed order, so exact mode keeps its bits on any number
 of workers that is allowed.
 """
 

@@ -5,13 +5,10 @@ only on the number of micro-batches. A worker adds up the largest subtrees that 
 logarithmically few, and the workers exchange those.
 """
 
-from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TypeVar
 
+from instep.comm.brackets import Brackets, Pair, Term, balanced
 from instep.data import plan
-
-T = TypeVar("T")
 
 
 def halves(node: range) -> tuple[range, range]:
@@ -33,12 +30,24 @@ def subtrees(node: range, owned: range) -> list[range]:
 def subtrees_by_worker(leaves: int, workers: int, interleaved: bool = False) -> list[list[range]]:
     if interleaved and workers > 1:
         return [[range(i, i + 1) for i in range(rank, leaves, workers)] for rank in range(workers)]
-    return [subtrees(range(leaves), plan.part(leaves, workers, rank)) for rank in range(workers)]
+    shares = (plan.part_by_halves(leaves, workers, rank) for rank in range(workers))
+    return [subtrees(range(leaves), share) for share in shares]
 
 
-def total(node: range, known: Mapping[range, T], add: Callable[[T, T], T]) -> T:
-    """The sum at `node`, from the sums of subtrees that cover it."""
-    if node in known:
-        return known[node]
-    left, right = halves(node)
-    return add(total(left, known, add), total(right, known, add))
+@lru_cache(maxsize=256)
+def brackets(leaves: int, workers: int, interleaved: bool = False) -> Brackets:
+    """The tree, with the workers' subtrees as its terms.
+
+    A worker with no micro-batch has a term too, for its flags. Its zeros change no bit, so it is
+    added to the last term before it.
+    """
+    terms: dict[range, list[Brackets]] = {}
+    for worker, nodes in enumerate(subtrees_by_worker(leaves, workers, interleaved)):
+        terms |= {node: [Term(worker, number)] for number, node in enumerate(nodes)}
+        if not nodes:
+            next(reversed(terms.values())).append(Term(worker))
+
+    def visit(node: range) -> Brackets:
+        return balanced(terms[node]) if node in terms else Pair(*map(visit, halves(node)))
+
+    return visit(range(leaves))

@@ -19,6 +19,7 @@ from instep.step.context import Hook, Pass
 from instep.tracebacks import line_of
 from instep.world import World
 
+_MOST_COMPARED = 64
 _FIRST_BATCHES, _LONGEST_GAP = 8, 4096
 # Most mistakes are made from the start, and a long run of tiny steps would notice the cost.
 _EARLY_BATCHES, _EARLY_DRIFT_GAP, _LATE_DRIFT_GAP = 256, 32, 128
@@ -32,6 +33,10 @@ class _Seen(NamedTuple):
     #: A checksum of each buffer that has no rule, and those that rose by the number of samples.
     buffers: dict[str, int]
     counting: list[str]
+
+
+def _distinct(earlier: list[_Seen], later: list[_Seen]) -> list[_Seen]:
+    return (earlier + [each for each in later if each not in earlier])[:_MOST_COMPARED]
 
 
 class SplitAudit(Hook):
@@ -70,7 +75,7 @@ class SplitAudit(Hook):
         self._terms = None
 
     def after_reduction(self, applied: bool, equal: bool) -> None:
-        seen = [each for theirs in self._replica.gather("step", self._seen) for each in theirs]
+        seen = self._replica.combine("step", self._seen, _distinct)
         self._judge_loss([(each.samples, each.terms) for each in seen if each.terms is not None])
         names = [
             k for each in seen for k, sum_ in each.buffers.items() if sum_ != seen[0].buffers[k]

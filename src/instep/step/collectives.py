@@ -42,17 +42,22 @@ class SyncBatchNorms(Hook):
         self.wakes_at = 0 if self._layers else math.inf
         if not any(e.training or e.running_mean is None for e in self._layers):
             return False
-        counts = [sum(bool(each.samples) for each in this.batch.micro_batches)] * self._world.size
+        mine = sum(bool(each.samples) for each in this.batch.micro_batches)
+        # The most micro-batches of any worker, and a bit for each worker that has one.
+        most, busy = mine, 1 << self._world.rank
         if not self._replica.singleton:
-            counts = self._world.group.gather("step", counts[0])
-        if max(counts) > 1:
+            most, busy = self._world.group.combine(
+                "step", (mine, busy * bool(mine)), lambda a, b: (max(a[0], b[0]), a[1] | b[1])
+            )
+        if most > 1:
             share = -(-this.batch.global_samples // self._world.size)
             raise UsageError(
                 f"SyncBatchNorm needs the whole global batch at once, but a worker has "
-                f"{max(counts)} micro-batches. Leave out micro_batch or raise it to {share}, or "
+                f"{most} micro-batches. Leave out micro_batch or raise it to {share}, or "
                 "use more workers. Or use plain BatchNorm, whose group is the micro-batch."
             )
-        add_up = self._replica.sum_among(tuple(rank for rank, n in enumerate(counts) if n))
+        ranks = [rank for rank in self._replica.members if busy >> rank & 1]
+        add_up = partial(self._replica.among(ranks).add_up, "SyncBatchNorm")
         for layer in self._layers:
             vars(layer)["forward"] = partial(sync_batch_norm.forward, layer, add_up, this.shared)
         return True

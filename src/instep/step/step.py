@@ -153,7 +153,8 @@ class Step:
         everything = len(self._optimizers.all)
         if not self._updated:
             self.count += 1
-            self._meter.add_samples(self._batch.global_samples)
+            own = sum(each.samples for each in self._batch.micro_batches)
+            self._meter.add_step(self._batch.global_samples, own)
         self._steps_batches_again |= len(self._updated) == everything
         self._updated.update(choice)
         # Where more updates may follow, the round's end waits until the loop advances.
@@ -203,7 +204,7 @@ class Step:
 
     def _shared(self, error: Exception | None) -> Exception | None:
         try:
-            failures.gather_or_raise(self._strategy.replica, "step", None, error)
+            failures.raise_on_all(self._strategy.replica, "step", error)
         except Exception as raised:
             error = raised
         return error

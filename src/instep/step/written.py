@@ -19,6 +19,13 @@ from instep.weights import plain_name
 from instep.world import World
 
 _WATCHED_PASSES = 2
+#: Whether a parameter has changed, and two of its checksums after a micro-batch.
+_History = tuple[bool, set[int]]
+
+
+def _joined(earlier: list[_History], later: list[_History]) -> list[_History]:
+    pairs = zip(earlier, later, strict=True)
+    return [(a[0] or b[0], set(sorted(a[1] | b[1])[:2])) for a, b in pairs]
 
 
 class WrittenParameters(Hook):
@@ -50,7 +57,7 @@ class WrittenParameters(Hook):
         if self._before:
             self._share_writes()
         if self._watches:
-            self._find_new(self._replica.gather("step", self._sums))
+            self._find_new(self._replica.combine("step", self._summary(), _joined))
 
     def _share_writes(self) -> None:
         mine = {}
@@ -63,14 +70,16 @@ class WrittenParameters(Hook):
                 parameter = self._parameters[name].data
                 parameter.put_(places.to(parameter.device), values.to(parameter.device))
 
-    def _find_new(self, by_worker: list[list[list[int]]]) -> None:
+    def _summary(self) -> list[_History]:
+        return [(len(set(each)) > 1, set(each[1:])) for each in zip(*self._sums, strict=True)]
+
+    def _find_new(self, histories: list[_History]) -> None:
         differing = []
-        for index, name in enumerate(self._parameters):
-            histories = [[sums[index] for sums in theirs] for theirs in by_worker]
-            if name in self._shared or all(len(set(each)) == 1 for each in histories):
+        for name, (has_changed, values) in zip(self._parameters, histories, strict=True):
+            if name in self._shared or not has_changed:
                 continue
             self._shared.append(name)
-            if len({value for each in histories for value in each[1:]}) > 1:
+            if len(values) > 1:
                 differing.append(plain_name(name))
             parameter = self._parameters[name].data
             first: torch.Tensor = self._replica.broadcast("step", parameter)

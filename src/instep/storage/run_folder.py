@@ -5,12 +5,16 @@ need no shared disk. An object store counts as one disk.
 """
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from itertools import accumulate
+from operator import or_
 from typing import Any, TypeVar
 
-from instep.comm import failures
+from instep.comm.failures import each_on_its_own, on_all
 from instep.comm.group import Group
-from instep.errors import CheckpointError, InstepError
+from instep.errors import CheckpointError
 from instep.storage.locations import Location, open_folder
 from instep.storage.logs import Logs
 from instep.world import World
@@ -19,17 +23,9 @@ T = TypeVar("T")
 
 _TOKEN = ".job"
 _OPENING = "opening the run's folder"
-
-
-def on_all(group: Group, call: str, action: Callable[[], T]) -> list[T]:
-    """Every worker's result. If `action` fails on one, every worker raises that one's error."""
-    value, error = None, None
-    try:
-        value = action()
-    except InstepError as raised:
-        error = raised
-    # No time limit: a disk may be slow, and an object store has a limit of its own.
-    return failures.gather_or_raise(group, call, value, error, unlimited=True)
+_COPYING = "copying a checkpoint"
+# Small files travel together, up to about this much.
+_ROUND_BYTES = 32 << 20
 
 
 class RunFolder:
@@ -105,35 +101,49 @@ class RunFolder:
         if self.is_writer:
             self._lock.release()
 
-    def copy_between_disks(
-        self, group: Group, wanted: Mapping[int, Collection[str]], held: Mapping[int, set[str]]
-    ) -> None:
-        """Give each disk the `wanted` files that it lacks and another has, one at a time.
+    def copy_between_disks(self, group: Group, wanted: Collection[str], held: set[str]) -> None:
+        """Give this disk the `wanted` files that it lacks and another has, and add them to `held`.
 
-        Both are by the writer's rank, and `held` is brought up to date.
+        Every worker must call it, and only the writers' arguments count.
         """
-        for name in sorted({name for disk, names in wanted.items() for name in names}):
-            lacking = [disk for disk in wanted if name in wanted[disk] and name not in held[disk]]
-            source = next((disk for disk in held if name in held[disk]), None)
-            if lacking and source is not None and self._copy(group, name, source, lacking):
-                for disk in lacking:
-                    held[disk].add(name)
+        writers = group.among([disk[0] for disk in self.disks])
 
-    def _copy(self, group: Group, name: str, source: int, targets: list[int]) -> bool:
-        data = None
+        def copy() -> None:
+            if self.is_writer:
+                self._copy(writers, set(wanted) - held, held)
 
-        def read() -> None:
-            nonlocal data
-            data = self.files.read(name) if group.index == source else None
+        with group.calls(_COPYING, unlimited=True):
+            each_on_its_own(group, _COPYING, copy)
 
-        def write() -> None:
-            if data is not None and group.index in targets:
-                self.files.write(name, data)
+    def _copy(self, writers: Group, lacking: set[str], held: set[str]) -> None:
+        asked = sorted(writers.combine(_COPYING, lacking, or_) & held)
+        offers = on_all(writers, _COPYING, lambda: {name: self.files.size(name) for name in asked})
+        sources = {
+            name: (index, size)
+            for index, theirs in reversed(list(enumerate(offers)))
+            for name, size in theirs.items()
+            if size is not None
+        }
+        rounds: dict[int, list[str]] = defaultdict(list)
+        for name, end in zip(
+            sources, accumulate(size for _, size in sources.values()), strict=True
+        ):
+            rounds[end // _ROUND_BYTES].append(name)
 
-        on_all(group, "copying a checkpoint", read)
-        data = group.broadcast("copying a checkpoint", data, source)
-        on_all(group, "copying a checkpoint", write)
-        return data is not None
+        def read(names: list[str]) -> dict[str, bytes | None]:
+            return {
+                name: self.files.read(name) for name in names if sources[name][0] == writers.index
+            }
+
+        def write(sent: list[dict[str, bytes | None]]) -> None:
+            for name, data in (each for theirs in sent for each in theirs.items()):
+                if name in lacking and data is not None:
+                    self.files.write(name, data)
+                    held.add(name)
+
+        for names in rounds.values():
+            sent = on_all(writers, _COPYING, partial(read, names))
+            on_all(writers, _COPYING, partial(write, sent))
 
     def choose_newest(self, progress: Mapping[int, Any]) -> int:
         """The writer whose disk is furthest on, given a sort key for each writer's rank. Local."""

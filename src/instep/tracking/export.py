@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from instep import shards
+from instep.comm.failures import on_all
 from instep.storage import exporting
-from instep.storage.run_folder import on_all
 from instep.storage.tensor_files import TensorType
 from instep.world import World
 

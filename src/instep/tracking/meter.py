@@ -5,9 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import sub
 from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
+from instep.comm.pace import WINDOW_SECONDS, Pace
 from instep.device import memory_report
 from instep.hardware import peak_memory
 from instep.world import World
@@ -26,6 +28,9 @@ class Meter:
         self._since: float | None = None
         self._loss = self._count = 0.0
         self._window = (0, 0.0)
+        #: This worker's own steps and samples, and where its last window of pace ended.
+        self._steps = self._own_samples = 0
+        self._paced = (0, 0, 0.0, 0.0, 0.0)
 
     def start(self) -> None:
         self._since, self._waited = time.perf_counter(), self._calls.seconds
@@ -53,11 +58,17 @@ class Meter:
             if running:
                 self.start()
 
-    def add_loading(self, seconds: float) -> None:
-        self._spent["loading"] += seconds
+    def begin_loading(self) -> None:
+        self._loads_since = time.perf_counter() - self._calls.seconds
 
-    def add_samples(self, samples: int) -> None:
+    def end_loading(self) -> None:
+        """Waiting for the others, as a stream does, is not this worker's loading."""
+        self._spent["loading"] += time.perf_counter() - self._calls.seconds - self._loads_since
+
+    def add_step(self, samples: int, own_samples: int) -> None:
         self._samples += samples
+        self._steps += 1
+        self._own_samples += own_samples
 
     def add_loss(self, total: float, count: float) -> None:
         if math.isfinite(total):
@@ -73,6 +84,16 @@ class Meter:
         loss = self._loss / self._count if self._count else math.nan
         self._window, self._loss, self._count = (self._samples, self._seconds), 0.0, 0.0
         return loss, samples / seconds
+
+    def pace(self) -> Pace | None:
+        """Since the last one, if that was long enough ago. Call it after `recent`."""
+        times = (self._spent[name] for name in ("training", "waiting", "loading"))
+        now: Any = (self._steps, self._own_samples, *times)
+        steps, samples, training, waiting, loading = map(sub, now, self._paced)
+        if not steps or training < WINDOW_SECONDS:
+            return None
+        self._paced, computing = now, training - waiting - loading
+        return Pace(self._world.rank, computing / steps, loading / steps, samples / steps)
 
     def totals(self) -> tuple[int, float]:
         self._add_time()

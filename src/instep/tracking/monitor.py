@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
+from instep.comm import pace
 from instep.errors import CheckpointError
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
@@ -29,6 +30,7 @@ class Monitor:
         self._shows_progress = progress and world.is_main
         self._progress: Progress | None = None
         self._began = self._next_tick = self._next_speed = time.monotonic()
+        self._slow_workers = pace.SlowWorkers()
         self._may_advise = world.is_main and world.size > 1
 
     def start(self, steps: int, epochs: int, total_steps: int | None) -> None:
@@ -49,6 +51,7 @@ class Monitor:
             self._folder.logs.upload_if_due()
         if not (recent := self.meter.recent()):
             return
+        self._compare_paces(steps)
         if self._progress:
             self._progress.show(epoch, steps, *recent)
         if now >= self._next_speed or last:
@@ -61,6 +64,17 @@ class Monitor:
                 "link, try LocalSGD, DiLoCo or compress=, or a larger global batch; "
                 "`instep doctor` measures the link."
             )
+
+    def _compare_paces(self, steps: int) -> None:
+        """The watchdogs carry each worker's pace to worker 0, so no step waits for that."""
+        world = self._world
+        if (watchdog := world.job.watchdog) is None or (mine := self.meter.pace()) is None:
+            return
+        watchdog.pace = mine
+        for lag in self._slow_workers.add(watchdog.relay.paces()) if world.is_main else ():
+            text = pace.describe(lag, world.job.host_names[lag.rank])
+            world.note(text)
+            self._folder.add_event("slow worker", step=steps, rank=lag.rank, text=text)
 
     def stop(self, epoch: int, steps: int) -> None:
         # This also runs after a failed write, whose error a second failure must not replace.

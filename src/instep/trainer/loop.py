@@ -1,7 +1,6 @@
 """The loop over epochs and batches, and what happens between two steps."""
 
 import sys
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -152,7 +151,7 @@ class Loop:
                 at_exit.forget(self._exit_key)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        began = time.perf_counter()
+        self.monitor.meter.begin_loading()
         self._is_read_by_next = not is_in_a_for_statement(sys._getframe(1))
         if self._before_top and not self._handle.was_asked_if_resumed:
             self.saver.resumability.check_top_of_epoch(self._before_top, self._epoch)
@@ -164,7 +163,7 @@ class Loop:
             group.require_same("a new epoch", {"the sampler's order": digest[:8]})
         with closing(self.source.batches()) as batches:
             for local_batch in batches:
-                self.monitor.meter.add_loading(time.perf_counter() - began)
+                self.monitor.meter.end_loading()
                 self.step.begin(self._epoch, local_batch)
                 self.saver.note_progress()
                 self.batch = Batch(local_batch, self.source)
@@ -180,7 +179,7 @@ class Loop:
                 self._between_steps()
                 if ends:
                     return
-                began = time.perf_counter()
+                self.monitor.meter.begin_loading()
         self.strategy.end_round_if_due(self._epoch, self.step.count, ends_epoch=True)
         self._exhausted = True
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import or_
 
 from instep.checkpoint.best import Best
 from instep.checkpoint.parts import CheckpointStore, Part, Selector
@@ -88,7 +89,7 @@ class Saver:
     def model_changed_since_pause(self, call: str) -> bool:
         before = self._when_paused
         changed = bool(before) and "the model" in self.resumability.changed_since(before)
-        return any(self.world.group.gather(call, changed, unlimited=True))
+        return bool(self.world.group.combine(call, changed, or_, unlimited=True))
 
     def save_at_exit(self, loop: Part) -> None:
         """Keep the steps of a loop that was left by `break`, or never read to its end."""

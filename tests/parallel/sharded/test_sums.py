@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.parallel import tree
 from instep.parallel.sharded.sums import TreeSum
+from tests.reference import tree_sum
 
 
 @given(st.integers(1, 40), st.integers(1, 7), st.randoms(use_true_random=False))
@@ -27,7 +27,6 @@ def test_the_sum_has_the_trees_bits_however_the_micro_batches_arrive(count, work
                 take([gradients[number, start : start + 4] for number in arriving], start)
             most_held = max(most_held, len(summed._held))
     summed.end()
-    leaves = {range(number, number + 1): 0 + each for number, each in enumerate(gradients)}
-    expected = tree.total(range(count), leaves, torch.add)
+    expected = tree_sum(gradients)
     assert torch.equal(summed.total.view(torch.int32), expected.view(torch.int32))
     assert most_held <= count.bit_length() + workers

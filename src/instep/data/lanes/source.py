@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count
+from operator import or_
 from typing import Any
 
 from instep import rng
@@ -112,10 +113,8 @@ class LaneSource(CountedSource):
         mine = {lane: window.rows for lane, window in windows.items()}
         error = next((window.error for window in windows.values() if window.error), None)
         if self._training:
-            by_worker = failures.gather_or_raise(
-                self._world.group, "reading the stream", mine, error
-            )
-            return {lane: rows for theirs in by_worker for lane, rows in theirs.items()}
+            group = self._world.group
+            return dict(failures.combine_or_raise(group, "reading the stream", mine, or_, error))
         if error:
             raise error
         return mine

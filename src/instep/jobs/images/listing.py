@@ -68,7 +68,7 @@ def shared_listing(world: instep.World, root: Path, skip_unreadable: bool) -> Li
     with world.main_first():
         if world.local_rank == 0:
             try:
-                listing = list_folder(root, skip_unreadable)
+                listing = list_folder(root, skip_unreadable, int(world.cores * world.local_size))
                 outcome = listing.digest()
             except instep.DataError as error:
                 outcome = error
@@ -86,11 +86,11 @@ def shared_listing(world: instep.World, root: Path, skip_unreadable: bool) -> Li
     return shared
 
 
-def list_folder(root: Path, skip_unreadable: bool = False) -> Listing:
+def list_folder(root: Path, skip_unreadable: bool = False, cores: int = 1) -> Listing:
     if not root.is_dir():
         raise instep.DataError(f"{root} is not a folder. Give one with a sub-folder a class.")
     train, validation = _splits(root)
-    listing, check = Listing(root, sorted(train)), _Check(root)
+    listing, check = Listing(root, sorted(train)), _Check(root, cores)
     for label, name in enumerate(listing.classes):
         paths = check.images(train[name])
         held = check.images(validation[name]) if validation else _held_out(paths)
@@ -170,8 +170,8 @@ def _held_out(paths: list[str]) -> list[str]:
 class _Check:
     """Decodes every file, since one that is cut short has a sound header."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, cores: int) -> None:
+        self._root, self._threads = root, max(1, min(8, cores))
         self._problems: list[str] = []
         self._others: list[str] = []
         self._empty: list[Path] = []
@@ -181,7 +181,7 @@ class _Check:
         relative = os.path.join(folder.relative_to(self._root), "")
         files = files_under(folder)
         chunks = iter(lambda: list(islice(files, _FILES_AT_ONCE)), [])
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(self._threads) as pool:
             for path, problem in (pair for pairs in pool.map(_try, chunks) for pair in pairs):
                 if problem is None:
                     found.append(relative + path[prefix:])

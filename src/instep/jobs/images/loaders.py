@@ -1,6 +1,5 @@
 """A folder's images as loaders: cropped and flipped at random for training, and whole otherwise."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -46,7 +45,7 @@ def from_listing(
 ) -> tuple[instep.Loader, instep.Loader]:
     world = run.world
     # A CPU worker's cores are better spent on the model.
-    spare = (os.cpu_count() or 1) // world.local_size - 1 if world.device.type == "cuda" else 0
+    spare = 0 if world.device.type == "cpu" else int(world.cores) - 1
     common = {"num_workers": max(0, min(8, spare)), "batch_transform": classifier.normalise_batch}
     images = Images(listing.root, listing.train, classifier, True)
     train = run.loader(images, batch_norm=True, **common)

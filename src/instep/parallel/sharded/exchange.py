@@ -54,7 +54,7 @@ class Exchange:
     """A job has one, for all its sharded models, since a pass may run several of them."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._needs = group, group.host_channel("shards")
+        self._group, self._needs = group, group.host_channel()
         self._units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self._numbers = count()
         self.is_open = False
@@ -95,7 +95,7 @@ class Exchange:
         # The script has called the model itself, which works if every worker does so alike.
         call = "a call of the sharded model"
         with self._group.call(call):
-            if len(set(self._group.gather(call, unit.number))) > 1:
+            if len(self._group.first_two(call, unit.number)) > 1:
                 raise MismatchError(
                     "The workers run different parts of a sharded model. Outside trainer.step, "
                     "evaluate and predict, every worker must call it with the same input."

@@ -42,7 +42,7 @@ class Mesh:
         #: For each rank, which of a parameter's shards it holds.
         places = {rank: index for ranks in copies for index, rank in enumerate(ranks)}
         self.shard_of_rank = [places[rank] for rank in range(world.size)]
-        self.channel = self.group.channel("shards")
+        self.channel = self.group.channel()
         names = ("replicate", "shard") if per_host else ("shard",)
         with world.group.call("connecting"):
             ranks = torch.tensor(copies if per_host else copies[0], device="cpu")

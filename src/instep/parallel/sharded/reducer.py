@@ -99,7 +99,7 @@ class ShardedReducer:
         self._marks = torch.zeros(len(parameters) + 1, dtype=dtype, device=parameters[0].device)
         self._flat = make_flat([self._marks, *(parameters[i] for i in self.replicated)])
         self._units = units
-        self._to_all: Channel = group.channel("shards")
+        self._to_all: Channel = group.channel()
 
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, "_Accumulator"]]:
         for unit in self._units:
@@ -139,8 +139,7 @@ class ShardedReducer:
         for bucket in self.buckets.values():
             bucket.sum.end()
             if (across := bucket.unit.mesh.across) and not self._exact:
-                (channel := across.channel("shards")).start_sum(bucket.sum.total)
-                channel.wait()
+                across.channel().sum(bucket.sum.total)
         if not failed:
             marks = torch.tensor(self.used, dtype=self._marks.dtype).to(self._marks.device)
             for bucket in self.buckets.values():

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.linalg import norm
 from torch import nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from instep import shards
+from instep.device import widest_float
 from instep.parallel.all_reduce import AllReduceStrategy
 from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
@@ -55,17 +57,24 @@ class ShardedStrategy(AllReduceStrategy):
         if not used:
             return torch.tensor(0.0)
         order, call = float(order), "clip_grad_norm"
+
+        def merge(earlier: list[float | None], later: list[float | None]) -> list[float | None]:
+            pairs = zip(earlier, later, strict=True)
+            return [
+                a if b is None else b if a is None else norm([a, b], order).item() for a, b in pairs
+            ]
+
         with self.replica.call(call):
             own = [self._own_norm(index, *each, order) for index, each in enumerate(used.items())]
-            by_worker = self.replica.gather(call, torch.stack(own).cpu())
-        norms = []
-        for index, (parameter, gradient) in enumerate(used.items()):
-            unit = self._unit_of.get(parameter)
-            ranks = self._world.hosts[0] if unit and unit.mesh.across else range(self._world.size)
-            parts = torch.stack([by_worker[rank][index] for rank in (ranks if unit else [0])])
-            # In exact mode all but one are 0, and a sum keeps that one's bits.
-            norm = parts.sum() if self._exact else torch.linalg.vector_norm(parts, order)
-            norms.append(norm.to(gradient.device, gradient.dtype.to_real()))
+            values = iter(
+                torch.stack(known).tolist() if (known := [n for n in own if n is not None]) else ()
+            )
+            mine = [None if each is None else next(values) for each in own]
+            merged = self.replica.combine(call, mine, merge)
+        norms = [
+            torch.scalar_tensor(value or 0, dtype=each.dtype.to_real(), device=each.device)
+            for value, each in zip(merged, used.values(), strict=True)
+        ]
         total = nn.utils.get_total_norm(norms, order)
         factor = (most / (total + 1e-6)).clamp(max=1.0)
         for gradient in used.values():
@@ -74,16 +83,19 @@ class ShardedStrategy(AllReduceStrategy):
 
     def _own_norm(
         self, index: int, parameter: torch.Tensor, gradient: torch.Tensor, order: float
-    ) -> torch.Tensor:
-        """Of this worker's rows. In exact mode, each worker in turn takes a whole gradient's."""
+    ) -> torch.Tensor | None:
+        """Of the rows that are this worker's to count. In exact mode, whole gradients in turn."""
         values: Any = shards.local(gradient)
-        if self._exact and parameter in self._unit_of:
-            mesh = self._unit_of[parameter].mesh
-            values = mesh.whole(gradient, wanted=index % mesh.group.size == mesh.group.index)
-        if values is None or not values.numel():
-            return torch.zeros((), dtype=torch.float64, device=gradient.device)
+        unit, rank = self._unit_of.get(parameter), self._world.rank
+        if self._exact and unit:
+            values = unit.mesh.whole(
+                gradient, index % unit.mesh.group.size == unit.mesh.group.index
+            )
+        counts = 0 in unit.mesh.group.members if unit else rank == 0
+        if values is None or not values.numel() or not counts:
+            return None
         values = values.coalesce().values() if values.is_sparse else values
-        return torch.linalg.vector_norm(values, order).double()
+        return torch.linalg.vector_norm(values, order).to(widest_float(gradient.device))
 
     def end_failed_pass(self, error: Exception) -> bool:
         guards.explain(error)
