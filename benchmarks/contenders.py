@@ -14,22 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import instep
-from benchmarks.workloads import PerSample, Workload
+from benchmarks.workloads import LR, PerSample, Workload
 from instep.jobs import cifar10
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
 
-LR = 0.001
 # No peer saves, and the default minute would pass while the others have their turns.
 NO_SAVES = timedelta(days=1)
 INSTEP = [sys.executable, "-m", "instep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 Training = tuple[nn.Module, Iterator[None]]
-
-
-def _sgd(work: Workload, model: nn.Module, fused: bool | None = None) -> torch.optim.SGD:
-    return torch.optim.SGD(model.parameters(), LR, work.momentum, fused=fused)
 
 
 def _loop(work, model, optimizer, epoch_batches, backward=torch.Tensor.backward) -> Iterator[None]:
@@ -50,7 +45,7 @@ def ddp(work: Workload, _: Path) -> Training:
         loader.sampler.set_epoch(epoch)
         return loader
 
-    return model, _loop(work, DistributedDataParallel(model), _sgd(work, model), batches)
+    return model, _loop(work, DistributedDataParallel(model), work.optimizer(model), batches)
 
 
 def accelerate(work: Workload, _: Path) -> Training:
@@ -58,7 +53,7 @@ def accelerate(work: Workload, _: Path) -> Training:
 
     accelerator, model = Accelerator(cpu=True), work.model()
     loader = DataLoader(PerSample(*work.tensors()), work.batch, shuffle=True)
-    wrapped, optimizer, loader = accelerator.prepare(model, _sgd(work, model), loader)
+    wrapped, optimizer, loader = accelerator.prepare(model, work.optimizer(model), loader)
     return model, _loop(work, wrapped, optimizer, lambda _: loader, accelerator.backward)
 
 
@@ -70,7 +65,7 @@ def fabric(work: Workload, _: Path) -> Training:
         work.model(),
     )
     runner.launch()
-    wrapped, optimizer = runner.setup(model, _sgd(work, model))
+    wrapped, optimizer = runner.setup(model, work.optimizer(model))
     loader = DataLoader(PerSample(*work.tensors()), work.batch, shuffle=True)
     loader = runner.setup_dataloaders(loader)
     return model, _loop(work, wrapped, optimizer, lambda _: loader, runner.backward)
@@ -88,7 +83,7 @@ def tuned(work: Workload, _: Path, exchanges: bool = True) -> Training:
         for rows in order[dist.get_rank() :: dist.get_world_size()].split(work.batch):
             yield inputs.index_select(0, rows), targets.index_select(0, rows)
 
-    return model, _loop(work, wrapped, _sgd(work, model, fused=True), batches)
+    return model, _loop(work, wrapped, work.optimizer(model, fused=True), batches)
 
 
 def _steps(trainer: instep.Trainer) -> Iterator[None]:
@@ -99,7 +94,9 @@ def _steps(trainer: instep.Trainer) -> Iterator[None]:
 
 
 def job(work: Workload, folder: Path, parts: int | None = None, **flags: bool) -> Training:
-    """Set up by the code that `instep train` uses, its log included."""
+    """Set up by the code that `instep train` uses, its log included. No job trains a GPT."""
+    if work.name == "gpt":
+        return script(work, folder, parts, **flags, tune=parts is None)
     options = Options(
         work.name,
         out=folder,
@@ -118,12 +115,17 @@ def job(work: Workload, folder: Path, parts: int | None = None, **flags: bool) -
     return model, _steps(run.trainer(model, optimizer, work.loss_fn, loader, small=small))
 
 
-def script(work: Workload, folder: Path, dataset: Callable = PerSample) -> Training:
+def script(
+    work: Workload, folder: Path, parts: int | None = None, exact: bool = False, **options: bool
+) -> Training:
     """A user's script, with the peers' own model and optimizer."""
-    world, model = instep.init(device="cpu"), work.model()
-    loader = instep.Loader(dataset(*work.tensors()), work.batch * world.size, shuffle=True)
+    world, model = instep.init(device="cpu", exact=exact), work.model()
+    cut = {"global_batch": work.batch * world.size, "micro_batch": parts and work.batch // parts}
+    loader = instep.Loader(PerSample(*work.tensors()), shuffle=True, **cut)
     quiet = {"run_dir": folder, "checkpoint_every": NO_SAVES, "progress": False}
-    trainer = instep.Trainer(world, model, _sgd(work, model), work.loss_fn, loader, **quiet)
+    trainer = instep.Trainer(
+        world, model, work.optimizer(model), work.loss_fn, loader, **quiet, **options
+    )
     return model, _steps(trainer)
 
 
@@ -133,8 +135,7 @@ CONTENDERS: dict[str, Callable[[Workload, Path], Training]] = {
     "Fabric": fabric,
     "tuned DDP": tuned,
     "instep script": script,
-    "instep script, tensors": partial(script, dataset=TensorDataset),
-    "instep job, not captured": partial(job, capture=False),
+    "instep script, tune": partial(script, tune=True),
     "instep job": job,
     "no communication": partial(tuned, exchanges=False),
     "2 micro-batches": partial(job, parts=2),

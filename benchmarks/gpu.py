@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import instep
-from benchmarks.contenders import LR, Training
+from benchmarks.contenders import Training
 from benchmarks.peers import loss_of, ratio
-from benchmarks.workloads import WORKLOADS, PerSample, Workload
+from benchmarks.workloads import LR, WORKLOADS, PerSample, Workload
 
 #: The jobs' own global batches.
 JOBS = {

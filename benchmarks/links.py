@@ -116,7 +116,7 @@ def race(running: dict[str, Iterator[None]], rounds: int = 7) -> None:
             list(islice(steps, 3))
             world.barrier()
             times[name] += [(time.perf_counter() - began) / 3 * 1e3] * bool(turn)
-    for before, name in zip([*times][:1] + [*times], times, strict=False):
+    for before, name in zip(["DDP", *times], times, strict=False):
         against = f"; its time against {before}: {ratio(times, (name,), before)}"
         world.print(
             f"{name}: {median(times[name]):.0f} ms a step, {ratio(times, ('DDP',), name)} times "

@@ -114,9 +114,11 @@ def tables(results: dict[str, Times]) -> str:
     names = next(iter(results.values()))
     steps = {name: [cell(times[name]) for times in results.values()] for name in names}
     pairs = {
-        "The job against the fastest peer": (PEERS, "instep job"),
-        "The job against tuned DDP": (("tuned DDP",), "instep job"),
         "A script against the fastest peer": (PEERS, "instep script"),
+        "With `tune=True`": (PEERS, "instep script, tune"),
+        "The job against the fastest peer": (PEERS, "instep job"),
+        "`tune=True` against tuned DDP": (("tuned DDP",), "instep script, tune"),
+        "The job against tuned DDP": (("tuned DDP",), "instep job"),
         "The time of exact mode": (("2 micro-batches, exact",), "2 micro-batches"),
     }
     ratios = {name: [ratio(t, *pair) for t in results.values()] for name, pair in pairs.items()}

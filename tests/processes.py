@@ -15,7 +15,7 @@ import fsspec
 import pytest
 
 import instep
-from tests import warm
+from tests import devices, warm
 
 INSTEP = [sys.executable, "-m", "instep"]
 
@@ -119,7 +119,7 @@ def on_all(workers, function, *args, **init):
     """Every worker's result of `function(world, *args)`."""
 
     def work():
-        world = instep.init(**init)
+        world = devices.init(**init)
         return world.gather(function(world, *args))
 
     return warm.run(work, workers) if warm.allowed else instep.launch(work, workers=workers)

@@ -55,7 +55,7 @@ class _Pool:
 
 
 def run(work, workers):
-    key = workers, os.environ.get("INSTEP_SHARED_MEMORY", "1")
+    key = workers, os.environ.get("INSTEP_SHARED_MEMORY", "1"), os.environ.get("INSTEP_TEST_DEVICE")
     pool = _pools.pop(key, None) or _Pool(workers)
     try:
         result = pool.run(work)

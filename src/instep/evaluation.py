@@ -19,6 +19,7 @@ from instep.data import nested
 from instep.data.loader import Loader, require_loader
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.data.source import make_source
+from instep.device import widest_float
 from instep.errors import DataError, InstepError, MismatchError, UsageError, whole_number
 from instep.global_loss import GlobalLoss, gather_rows, joined
 from instep.parallel import drift
@@ -77,7 +78,10 @@ class _Tally:
     def add(self, value: Any, name: str, samples: int) -> None:
         shards.refuse(f"The metric {name!r}", value)
         if isinstance(value, torch.Tensor) and value.dim():
-            total, count = float(value.sum(dtype=torch.float64)), Fraction(value.numel())
+            total, count = (
+                float(value.sum(dtype=widest_float(value.device))),
+                Fraction(value.numel()),
+            )
             times = Fraction(1)
         else:
             _, (mean, weight) = means.entry("", f"The metric {name!r}", value, samples)

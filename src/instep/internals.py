@@ -1,12 +1,15 @@
 """Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
 
-A test fails when torch changes one. The shortcut for SGD has a public fallback.
+A test fails when torch changes one. The shortcuts for SGD and Adam have a public fallback.
 """
 
 import sys
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from torch.utils.data._utils import worker as loader_process
 
 __all__ = ["BatchNorm", "NormBase", "TorchDispatchMode"]
 
+_NO_STAGE = nullcontext()
 _EXTRAS = ("weight_decay", "nesterov", "maximize", "dampening")
 
 
@@ -87,17 +91,76 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+def add_each(places: list[torch.Tensor], addends: list[torch.Tensor]) -> None:
+    """In one call, which on a device is few kernels."""
+    torch._foreach_add_(places, addends)
+
+
+def stage(name: str) -> AbstractContextManager[Any]:
+    """A block that `torch.profiler` shows by name. Otherwise it costs next to nothing."""
+    is_on = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(f"instep: {name}") if is_on else _NO_STAGE
+
+
+def compile_in_buckets(function: Callable[..., Any], bucket_bytes: int) -> Callable[..., Any]:
+    """`torch.compile`, with the graph split as for DDP, so that gradients come a part at a time."""
+    splitter = import_module("torch._dynamo.backends.distributed").DDPOptimizer
+    inductor = import_module("torch._dynamo.backends.registry").lookup_backend("inductor")
+    return torch.compile(function, backend=splitter(bucket_bytes, inductor).compile_fn)
+
+
+def replace_cpu_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
+    """Until the result is dropped. Each is called with torch's own kernel, then the arguments."""
+    library, keys = (
+        torch.library.Library("aten", "IMPL"),
+        torch.DispatchKeySet(torch.DispatchKey.CPU),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        for name, kernel in kernels.items():
+            usual = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(
+                name, partial(kernel, partial(usual.call_boxed, keys)), "CPU", allow_override=True
+            )
+    return library
+
+
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
 def optimizer_step(optimizer: Optimizer) -> None:
     """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
-    if not (_is_plain_sgd(optimizer) and _step_sgd(optimizer)):
-        optimizer.step()
+    if not (type(optimizer) is SGD and has_plain_step(optimizer) and _step_sgd(optimizer)):
+        groups = _partly_new_groups(optimizer) if type(optimizer) is SGD else []
+        for group in groups:
+            group["fused"] = False
+        try:
+            optimizer.step()
+        finally:
+            for group in groups:
+                group["fused"] = True
 
 
-def _is_plain_sgd(optimizer: Optimizer) -> bool:
+def _partly_new_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Fused SGD fails where only some parameters have a momentum, as after unfreezing."""
+
+    def is_partly_new(group: dict[str, Any]) -> bool:
+        used = (optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
+        return len({state.get("momentum_buffer") is None for state in used}) > 1
+
+    return [group for group in optimizer.param_groups if group["fused"] and is_partly_new(group)]
+
+
+def note_step(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
+
+
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether nothing but its class's own `step` would run."""
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
     # A registry of hooks that torch has renamed counts as not empty.
     return (
-        type(optimizer) is SGD
+        "found_inf" not in own
         and ("step" not in own or _is_a_schedulers(own["step"]))
         and not own.get("_optimizer_step_pre_hooks", True)
         and not own.get("_optimizer_step_post_hooks", True)
@@ -134,5 +197,5 @@ def _step_sgd(optimizer: Optimizer) -> bool:
                 torch._foreach_mul_(velocities, group["momentum"])
                 torch._foreach_add_(velocities, gradients)
             torch._foreach_add_(parameters, velocities or gradients, alpha=-group["lr"])
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
+    note_step(optimizer)
     return True

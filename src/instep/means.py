@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from instep import shards
+from instep.device import widest_float
 from instep.errors import UsageError
 
 Count = float | torch.Tensor
@@ -75,7 +76,7 @@ def weigh(name: str, value: Any, samples: int) -> tuple[torch.Tensor, Count]:
             count = float(count)
         elif isinstance(count, torch.Tensor) and count.numel() == 1:
             # A count on a GPU stays there: reading it would wait for the device.
-            count = count.detach().reshape(()).double() if count.is_cuda else float(count.detach())
+            count = float(count.detach()) if count.is_cpu else widened(count.detach().reshape(()))
         else:
             raise UsageError(f"{name} is a Mean whose count is not one number. Add .sum() to it.")
         if mean.numel() != 1:
@@ -92,9 +93,13 @@ def weigh(name: str, value: Any, samples: int) -> tuple[torch.Tensor, Count]:
     return tensor.mean(dtype=torch.promote_types(tensor.dtype, torch.float32)), tensor.numel()
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(widest_float(tensor.device))
+
+
 def total(mean: torch.Tensor, count: Count, dtype: torch.dtype) -> torch.Tensor:
     """The sum that a mean stands for."""
-    mean = mean.detach().double()  # One rounding, as in Python's own arithmetic.
+    mean = widened(mean.detach())  # One rounding, as in Python's own arithmetic.
     if isinstance(count, torch.Tensor):
         return torch.where(count > 0, mean * count, 0).to(dtype)
     return (mean * count if count else torch.zeros_like(mean)).to(dtype)
@@ -114,7 +119,7 @@ def _as_float(name: str, value: Any) -> torch.Tensor:
             f"{name} is {'None' if value is None else f'a {type(value).__name__}'}. "
             "It must be a tensor, a number, instep.Mean(value, count) or instep.Sum(value)."
         )
-    return value if value.is_floating_point() else value.double()
+    return value if value.is_floating_point() else widened(value)
 
 
 def refuse_model_output(function: str, returned: Any) -> None:

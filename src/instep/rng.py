@@ -115,6 +115,19 @@ def _next_draws() -> tuple[float, float]:
     return np.random.random(), random.random()
 
 
+def seed_for_a_check() -> None:
+    torch.default_generator.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+
+
+def has_drawn() -> bool:
+    """From any global generator, since `seed_for_a_check`."""
+    after = torch.default_generator.get_state()
+    has_moved = not torch.equal(after, torch.default_generator.manual_seed(0).get_state())
+    return has_moved or _next_draws() != _FIRST_DRAWS
+
+
 def get_state(device: torch.device) -> dict[str, Any]:
     """The user's global generators, as values that load with `weights_only=True`."""
     numpy_state: Any = np.random.get_state(legacy=False)

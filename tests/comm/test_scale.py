@@ -148,9 +148,8 @@ def test_64_real_workers_have_one_workers_bits_and_few_descriptors(unbroken):
         def count(_):
             counts.append(len(os.listdir("/proc/self/fd")))
 
-        fingerprint = all_busy(world)
         exact_model.train(world, "run", 1, after_step=count, checkpoint_every=2)
-        return fingerprint, max(counts)
+        return all_busy(world), max(counts)
 
     fingerprints, descriptors = zip(*on_all(64, work, exact=True), strict=True)
     assert set(fingerprints) == set(on_all(1, all_busy, exact=True)) and max(descriptors) <= 80

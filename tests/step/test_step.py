@@ -145,31 +145,6 @@ def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, 
     assert torch.equal(trained["unused.weight"], Heads(width).unused.weight)
 
 
-def test_buckets_leave_during_a_workers_last_backward_pass_and_no_earlier(transport):
-    def make():
-        return nn.Sequential(mlp(outputs=800), mlp(inputs=800, hidden=800))
-
-    def work(world):
-        model, events = make(), []
-        model[0][0].weight.register_hook(lambda _: events.append("a pass ends"))
-        loader = instep.Loader(points(8), 8, micro_batch=2)
-        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
-        channel = world.group.channel()
-
-        def noting(call):
-            return lambda *args, **more: (events.append("sent"), call(*args, **more))
-
-        with mock.patch.multiple(
-            channel, start_sum=noting(channel.start_sum), sum=noting(channel.sum)
-        ):
-            return train(trainer), events
-
-    model, results = make(), on_all(2, work)
-    expected = plain_loop(model, sgd(model), cross_entropy, in_order(points(8), 8))
-    assert_close([weights for weights, _ in results], expected)
-    assert results[0][1] == ["a pass ends", "sent", "a pass ends", "sent"]
-
-
 def test_channels_last_tied_frozen_sparse_and_checkpointed_parameters():
     class Mixed(nn.Module):
         def __init__(self):

@@ -23,6 +23,7 @@ from instep.topology.variables import Address, parse_hosts
 from instep.tracebacks import describe
 
 POSITIVE, FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
+DEVICES = ["cpu", "cuda", "xpu", "mps"]
 Command = Callable[..., Any]
 
 
@@ -168,7 +169,9 @@ def start(
     with closing(Server()) as server:
         plan = make_plan(flags, os.environ, lambda: (device != "cpu" and server.count_gpus()) or 1)
         assert plan is not None
-        if (flags.gpus or device == "cuda") and (gpus := server.count_gpus()) < plan.workers:
+        if (flags.gpus or device in ("cuda", "xpu")) and (
+            gpus := server.count_gpus()
+        ) < plan.workers:
             raise hardware.too_few_gpus(plan.workers, gpus, "this host")
         _check_size(world_size, plan.hosts * plan.workers)
         if plan.hosts < plan.most_hosts or plan.host_index is None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from instep.cli import checkpoints
-from instep.cli.launching import POSITIVE, LaunchFlags, launch_options, option, start
+from instep.cli.launching import DEVICES, POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
 from instep.comm import watchdog
 from instep.errors import DataError, InstepError, UsageError, notice
@@ -69,7 +69,7 @@ def _script(script: str, arguments: tuple[str, ...], is_module: bool) -> Script:
 
 @instep.command()
 @launch_options
-@option("--device", ["cpu", "cuda"], None, "[default: cuda if there is one]")
+@option("--device", DEVICES, None, "[default: a GPU where there is one]")
 @option("--timeout", POSITIVE, "SECONDS", "The wait for the others.  [default: 60]", default=60)
 def doctor(launch: LaunchFlags, device: str | None, timeout: int) -> None:
     """Check that the workers can meet and add, and measure the links. Any launcher will do."""

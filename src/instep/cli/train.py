@@ -11,7 +11,7 @@ import click
 
 from instep import jobs
 from instep.cli import launching
-from instep.cli.launching import POSITIVE, Command, LaunchFlags, option, with_options
+from instep.cli.launching import DEVICES, POSITIVE, Command, LaunchFlags, option, with_options
 from instep.errors import UsageError
 from instep.jobs.common.options import Options
 
@@ -56,7 +56,7 @@ _training_options = with_options(
     option("--capture/--no-capture", bool, None, _CAPTURE, default=None),
     option("--progress/--no-progress", bool, None, "Show progress.", default=True),
     option("--tensorboard", bool, None, "Also log for TensorBoard, in the run's folder."),
-    option("--device", ["cpu", "cuda"], None, "[default: cuda where there is a GPU]"),
+    option("--device", DEVICES, None, "[default: a GPU where there is one]"),
     option("--checkpoint-every", POSITIVE, "STEPS", "[default: about a minute]"),
     option("--keep", POSITIVE, "N", "The newest checkpoints to keep.  [default: 3]", default=3),
     option("--keep-every", POSITIVE, "STEPS", "Also keep a checkpoint every so many steps."),
@@ -79,8 +79,6 @@ def _add_job(name: str, summary: str, *own_options: Command) -> None:
     def command(launch: LaunchFlags, world_size: int | None, **values: Any) -> None:
         if values["global_batch"] and values["batch_size"]:
             raise UsageError("--global-batch and --batch-size say the same thing. Give one.")
-        if launch.gpus:
-            values["device"] = values["device"] or "cuda"
         # Named here, so that every restart of this command finds the same folder.
         new_folder = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         if values["out"] is None and ":" in (launch.nodes or ""):

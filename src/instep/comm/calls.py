@@ -1,8 +1,12 @@
 """Marking the calls in which a worker waits for the others, for the watchdog to see."""
 
 import time
+from typing import TYPE_CHECKING
 
 from instep.comm.diagnosis import HEARTBEAT, Call
+
+if TYPE_CHECKING:  # The command line imports this module, and no torch.
+    from instep.device import Mark
 
 
 class Calls:
@@ -15,12 +19,23 @@ class Calls:
         self.current = Call()
         self.seconds = 0.0
         self._depth = 0
+        #: The device's work before and after the last exchange that it was given.
+        self.queued: tuple[Mark, Mark] | None = None
 
-    def __call__(self, name: str, unlimited: bool = False, shared: bool = True) -> "Calls":
+    def __call__(
+        self, name: str, unlimited: bool = False, shared: bool = True, is_waiting: bool = True
+    ) -> "Calls":
         if not self._depth:
             self.current = Call(self.current.ordinal + shared, name, unlimited, shared)
-            self._entered = time.perf_counter()
+            self._entered, self._is_waiting = time.perf_counter(), is_waiting
         return self
+
+    def as_reported(self) -> Call:
+        """A worker also waits for the others where only its device is in an exchange."""
+        current, queued = self.current, self.queued
+        if not current.name and queued and queued[0].is_passed() and not queued[1].is_passed():
+            return Call(current.ordinal, "the devices' exchange", shared=False)
+        return current
 
     def count_as(self, seconds: float) -> None:
         """Have the current call count as having waited this long so far."""
@@ -37,4 +52,4 @@ class Calls:
             # Probably caused by another worker's death. Let the watchdog name that one first.
             time.sleep(4 * HEARTBEAT)
         self.current = Call(self.current.ordinal)
-        self.seconds += time.perf_counter() - self._entered
+        self.seconds += (time.perf_counter() - self._entered) * self._is_waiting

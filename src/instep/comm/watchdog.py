@@ -117,7 +117,7 @@ class Watchdog:
             self._over.set()
 
     def look(self) -> tuple[Call, str, bool]:
-        call, frame = self._calls.current, sys._current_frames().get(self._watched)
+        call, frame = self._calls.as_reported(), sys._current_frames().get(self._watched)
         return call, user_line(frame), is_debugging(frame)
 
     def hold(self) -> int:

@@ -1,11 +1,8 @@
 """Getting a micro-batch's samples from a map-style data set."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import Subset
 
 from instep import checksums, rng
@@ -41,11 +38,9 @@ class Fetcher:
             return self._seeds.load(_OneByOne(dataset), *which)
 
     def _fetch_batch(self, dataset: Any, indices: Sequence[Any]) -> Any:
-        _seed_all()
+        rng.seed_for_a_check()
         rows = dataset.__getitems__(list(indices))
-        after = _draw_all()
-        _seed_all()
-        self._in_batches = after == _draw_all()
+        self._in_batches = not rng.has_drawn()
         return rows
 
 
@@ -61,13 +56,3 @@ def _fetches_batches(dataset: Any) -> bool:
     while type(dataset) is Subset:  # It always has the method, and passes it on.
         dataset = dataset.dataset
     return callable(getattr(type(dataset), "__getitems__", None))
-
-
-def _seed_all() -> None:
-    torch.default_generator.manual_seed(0)
-    np.random.seed(0)
-    random.seed(0)
-
-
-def _draw_all() -> tuple[float, float, float]:
-    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()

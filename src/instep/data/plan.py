@@ -30,6 +30,11 @@ class LocalBatch(NamedTuple):
     #: The number of the first micro-batch that has samples, where a stream's lanes have ended.
     first: int = 0
 
+    @property
+    def samples(self) -> int:
+        """This worker's."""
+        return sum([each.samples for each in self.micro_batches])
+
 
 def part(total: int, parts: int, index: int) -> range:
     """One of `parts` consecutive ranges that cover `total`, as even as can be, larger first."""

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from instep import hardware
+from instep.device import pins_memory
 from instep.errors import DataError
 from instep.memory import raw
 
@@ -47,7 +48,7 @@ def load_ahead(
         collate_fn=_unchanged,
         worker_init_fn=_start_loader_process,
         multiprocessing_context="fork" if hardware.LINUX else None,
-        pin_memory=device.type == "cuda",
+        pin_memory=pins_memory(device),
         # Without its own, a DataLoader draws a seed from the user's generator.
         generator=torch.Generator(),
     ):

@@ -9,7 +9,7 @@ from instep.data.lanes.source import LaneSource
 from instep.data.loader import Loader
 from instep.data.plan import LocalBatch
 from instep.data.streams import ShardedStreamSource, StreamSource
-from instep.data.tensors import TensorSource, resident_tensors
+from instep.data.tensors import TensorSource, TunedSource, resident_tensors
 from instep.world import World
 
 
@@ -39,7 +39,12 @@ class Source(Part, Selector, Protocol):
 
 
 def make_source(
-    world: World, loader: Loader, training: bool, min_samples: int = 1, interleaves: bool = False
+    world: World,
+    loader: Loader,
+    training: bool,
+    min_samples: int = 1,
+    interleaves: bool = False,
+    tune: bool = False,
 ) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
     if loader.has_lanes:
@@ -47,5 +52,5 @@ def make_source(
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
         return stream(world, loader, training, min_samples, interleaves)
-    indexed = TensorSource if resident_tensors(loader) else IndexedSource
+    indexed = TunedSource if tune else TensorSource if resident_tensors(loader) else IndexedSource
     return indexed(world, loader, training, min_samples, interleaves)

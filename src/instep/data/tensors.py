@@ -1,6 +1,6 @@
-"""The fast path for a `TensorDataset`: its tensors are indexed a batch at a time."""
+"""The fast path for a `TensorDataset`, and its like: tensors are indexed a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -8,30 +8,39 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from instep import internals
+from instep import internals, rng
+from instep.data import nested
 from instep.data.indexed import IndexedSource
 from instep.data.loader import Loader
 from instep.data.orders import ComputedOrder
 from instep.data.plan import LocalBatch, MicroBatch
-from instep.device import free_memory
+from instep.device import CPU, free_memory
 
 _BLOCK_BYTES, _BLOCK_STEPS = 1 << 20, 64
+_TRIED_ROWS = 8
 Tensors = Sequence[torch.Tensor]
+#: From indices to the batch of those samples.
+Take = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
 
 
 def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | None:
     """The tensors of a plain TensorDataset, and the rows that any Subset takes of them."""
-    dataset, rows = loader.dataset, None
-    while type(dataset) is Subset:
-        inner = torch.as_tensor(dataset.indices)
-        dataset, rows = dataset.dataset, inner if rows is None else inner[rows]
+    dataset, rows = _within_subsets(loader.dataset)
     if (
         getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__
         or loader.collate_fn
         or loader.sizes is not None
     ):
         return None
-    return dataset.tensors, None if rows is None else rows.where(rows >= 0, rows + len(dataset))
+    return dataset.tensors, rows
+
+
+def _within_subsets(dataset: Any) -> tuple[Any, torch.Tensor | None]:
+    rows = None
+    while type(dataset) is Subset:
+        inner = torch.as_tensor(dataset.indices)
+        dataset, rows = dataset.dataset, inner if rows is None else inner[rows]
+    return dataset, None if rows is None else rows.where(rows >= 0, rows + len(dataset))
 
 
 class TensorSource(IndexedSource):
@@ -42,19 +51,28 @@ class TensorSource(IndexedSource):
         tensors, subset = found
         if device.type != "cpu":
             tensors = self._loader.prepared.setdefault(device, DeviceCopies(device)).of(tensors)
+
+        def take(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors)
+
+        return self._in_blocks(take, tensors, subset, skip)
+
+    def _in_blocks(
+        self, take: Take, like: Tensors, subset: torch.Tensor | None, skip: int
+    ) -> Iterator[LocalBatch]:
         rows: Any = self._indices
         if isinstance(rows, ComputedOrder):
             rows = rows if subset is None else _OfSubset(rows, subset)
         else:
             rows = torch.as_tensor(rows, dtype=torch.int64)
-            rows = (rows if subset is None else subset[rows]).to(tensors[0].device)
+            rows = (rows if subset is None else subset[rows]).to(like[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
-        row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in tensors)
+        row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in like)
         steps = min(_BLOCK_STEPS, _BLOCK_BYTES // max(1, row_bytes * self._bounds[:2][-1]))
         # A micro-batch's alignment in memory can change a kernel's bits. Exact mode gives each its
         # own allocation, and otherwise a resume starts at the same block as the first time.
         steps = 1 if self._world.exact else max(1, steps)
-        batches = _indexed(tensors, rows, self._by_position(skip - skip % steps), steps)
+        batches = _indexed(take, rows, self._by_position(skip - skip % steps), steps)
         return islice(batches, skip % steps, None)
 
     def _by_position(self, skip: int) -> Iterator[LocalBatch]:
@@ -63,6 +81,42 @@ class TensorSource(IndexedSource):
         for number in range(skip, len(bounds) - 1):
             start, stop = bounds[number], bounds[number + 1]
             yield self._split(number, start, positions[start:stop])
+
+
+class TunedSource(TensorSource):
+    """Gives `__getitem__` a tensor of indices, in each epoch that begins with that being right."""
+
+    def _load(self, skip: int) -> Iterator[LocalBatch]:
+        loader = self._loader
+        is_plain = not (loader.collate_fn or loader.num_workers or self._drawing)
+        if not is_plain or loader.sizes is not None or resident_tensors(loader):
+            return super()._load(skip)
+        dataset, subset = _within_subsets(loader.dataset)
+        first = self._indices[:_TRIED_ROWS]
+        if (like := _tried(dataset, first, subset)) is None:
+            return super()._load(skip)
+
+        def take(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(each.contiguous() for each in dataset[rows])
+
+        return self._in_blocks(take, like, subset, skip)
+
+
+def _tried(dataset: Any, indices: Any, subset: torch.Tensor | None) -> Tensors | None:
+    """Some rows, if two uneven parts of them are the samples, stacked, and nothing was drawn."""
+    try:
+        with rng.ForkedRng(CPU):
+            rng.seed_for_a_check()
+            rows = torch.as_tensor(indices, dtype=torch.int64)
+            rows = rows if subset is None else subset[rows]
+            for part in rows.tensor_split([_TRIED_ROWS // 2 - 1]):
+                found, expected = dataset[part], nested.collate([dataset[i] for i in part.tolist()])
+                for a, b in zip(found, expected, strict=True):
+                    if type(found) is not tuple or a.dtype != b.dtype or not torch.equal(a, b):
+                        return None
+            return None if rng.has_drawn() else found
+    except Exception:  # Most data sets take no tensor of indices, and say so in any way.
+        return None
 
 
 @dataclass
@@ -75,11 +129,8 @@ class _OfSubset:
 
 
 def _indexed(
-    tensors: Tensors, rows: torch.Tensor, plans: Iterator[LocalBatch], steps: int
+    take: Take, rows: torch.Tensor, plans: Iterator[LocalBatch], steps: int
 ) -> Iterator[LocalBatch]:
-    def take(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors)
-
     while block := list(islice(plans, steps)):
         spans = [rows[m.data.start : m.data.stop] for batch in block for m in batch.micro_batches]
         loaded: Iterator[Any] = map(take, spans)
@@ -106,6 +157,6 @@ class DeviceCopies:
             # Frees the old copies, and holds the originals so that no id is used again.
             self._stamps, self._originals, self._copies = stamps, tuple(tensors), tensors
             # Most of the memory is left for the model, which may not have run yet.
-            if sum(t.nbytes for t in tensors if not t.is_cuda) < free_memory(self._device) / 4:
+            if sum(t.nbytes for t in tensors if t.is_cpu) < free_memory(self._device) / 4:
                 self._copies = [tensor.to(self._device) for tensor in tensors]
         return self._copies

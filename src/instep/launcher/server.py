@@ -128,7 +128,7 @@ def serve(descriptor: int) -> Callable[[], None]:
             _, files, _, _ = socket.recv_fds(launcher, 1, 16)
             task = connection.recv()
             if task is None:
-                connection.send(_in_a_fork(lambda: sys.modules["torch"].cuda.device_count()))
+                connection.send(_in_a_fork(import_module("instep.device").count))
                 continue
             allow_descriptors(len(children))
             try:

@@ -10,6 +10,7 @@ from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.plan import LocalBatch
 from instep.means import Sums
 from instep.parallel import drift
+from instep.parallel.backlog import Backlog
 from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, CompressedReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
@@ -21,17 +22,24 @@ from instep.world import World
 
 class AllReduceStrategy(WholeModel):
     def __init__(
-        self, world: World, state: ReplicaState, on_sums: OnSums, compress: str | None
+        self,
+        world: World,
+        state: ReplicaState,
+        on_sums: OnSums,
+        backlog: Backlog,
+        compress: str | None,
+        dtype: torch.dtype | None,
     ) -> None:
         self.replica, self._exact, self._compress = world.group, world.exact, compress
         self._world, self._state, self._on_sums = world, state, on_sums
+        self._backlog, self._dtype = backlog, dtype
 
     def start(self) -> None:
         self._state.broadcast(self.replica)
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
         self._state.note_trained(parameters)
-        layout = Layout(parameters, *buffers, self._state.sparse_parameters())
+        layout = Layout(parameters, *buffers, self._state.sparse_parameters(), self._dtype)
         if self._exact:
             return TreeReducer(self.replica, layout)
         if self._compress and not self.replica.singleton:
@@ -61,6 +69,7 @@ class AllReduceStrategy(WholeModel):
         self._repair("finish")
 
     def _repair(self, call: str) -> None:
+        self._backlog.catch_up()
         drift.repair(self._world, self.replica, self._state.model, call)
 
     def save(self, snapshot: Snapshot) -> None:

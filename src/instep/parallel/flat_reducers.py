@@ -6,57 +6,100 @@ from typing import Any
 
 import torch
 
+from instep.comm.channel import LocalChannel
 from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch, MicroBatch
 from instep.parallel import tree
-from instep.parallel.accumulator import FlatAccumulator
-from instep.parallel.flat import Header, Layout
-from instep.parallel.reducer import PassId, Totals
+from instep.parallel.accumulator import Arrivals, FlatAccumulator
+from instep.parallel.flat import Layout
+from instep.parallel.header import Header
+from instep.parallel.reducer import PassEnd, Totals
 
 Assignments = Iterator[tuple[MicroBatch, FlatAccumulator]]
 
 
 class FlatReducer(ABC):
-    def __init__(self, group: Group, layout: Layout) -> None:
-        self._group, self._layout, self._header = group, layout, Header(group, layout)
-        self._buckets = layout.buckets()
+    """As in DDP, buckets are added over the workers while the last backward pass goes on.
+
+    They are always sent in the same order. One that waits for an unused parameter holds up those
+    behind it until the pass ends, so workers agree whatever each of them used.
+    """
+
+    def __init__(self, group: Group, layout: Layout, may_overlap: bool = True) -> None:
+        self._group, self._layout, self._passes = group, layout, 0
         with group.call("connecting"):
-            group.require_same(
-                "connecting", {"the tensors to exchange": (layout.dtype, *layout.sections)}
-            )
-            self._channel = group.channel()
-            data = self._channel.zeros(sum(layout.sections), layout.dtype, layout.device)
+            kind = layout.gradient_dtype, layout.length, *layout.tail
+            group.require_same("connecting", {"the tensors to exchange": kind})
+            self._channel, self._header = group.channel(), Header(group, layout)
+            self._overlaps = may_overlap and self._channel.overlaps and len(layout.buckets) > 1
+            self._arrivals = Arrivals([] if self._overlaps else None)
+            self._allocate()
+
+    def _allocate(self) -> None:
         #: Holds this worker's first partial sum, and after the exchange the total.
-        self._total = FlatAccumulator(layout, self._buckets, self._header, data)
+        self._total = FlatAccumulator(
+            self._layout, self._channel.zeros, self._header, self._arrivals
+        )
         self._flat = self._total.flat
 
     @abstractmethod
     def _assign(self, batch: LocalBatch) -> Assignments: ...
 
     @abstractmethod
-    def _exchange(self) -> None: ...
+    def _add_up(self, segment: int, waits: bool) -> None:
+        """Begin its sum over the workers. With `waits`, complete that and all before it."""
 
     def accumulate(self, batch: LocalBatch) -> Assignments:
         self._header.begin(batch)
         for parameter in self._layout.parameters:
             parameter.grad = None
+        if self._passes == 1 and self._overlaps:
+            self._follow_arrivals()
+        self._passes, self._sent = self._passes + 1, 0
+        self._complete: set[int] = set()
         self._assignments = self._assign(batch)
         return self._assignments
 
-    def reduce(self, pass_id: PassId, requests: int, checksum: int, failed: bool) -> Totals:
-        for _ in self._assignments if failed else ():  # The exchange needs all buffers there.
+    def _follow_arrivals(self) -> None:
+        """Put the buckets in the order in which the first pass finished the parameters."""
+        arrivals, layout = self._arrivals, self._layout
+        mine = list(dict.fromkeys(arrivals.order or ())), arrivals.has_repeated
+        with self._group.call("connecting"):
+            order, arrivals.has_repeated = self._group.combine(
+                "connecting", mine, lambda a, b: (a[0] or b[0], a[1] or b[1])
+            )
+            arrivals.order, before = None, list(layout.spans)
+            if not arrivals.has_repeated and order != before[: len(order)]:
+                layout.arrange(order)
+                del self._total, self._flat  # So that two buffers are never held.
+                self._allocate()
+
+    def _sending_from(self, accumulator: FlatAccumulator, is_last: bool) -> FlatAccumulator:
+        overlaps = is_last and self._overlaps and not self._arrivals.has_repeated
+        accumulator.on_bucket = self._on_bucket if overlaps else None
+        return accumulator
+
+    def _on_bucket(self, bucket: int) -> None:
+        self._complete.add(bucket)
+        while self._sent in self._complete:
+            self._add_up(self._sent, waits=False)
+            self._sent += 1
+
+    def reduce(self, end: PassEnd) -> Totals:
+        for _ in self._assignments if end.failed else ():  # The exchange needs all buffers there.
             pass
-        self._header.write(self._flat, pass_id, requests, checksum, failed)
-        if not self._group.singleton:
-            self._exchange()
-        return self._header.read(self._flat, pass_id)
+        self._header.write(self._flat, end)
+        last = len(self._flat.segments) - 1
+        for segment in range(self._sent, last + 1):
+            self._add_up(segment, waits=segment == last)
+        return self._header.read(self._flat, end)
 
     def add_to_total(self, gradients: Sequence[torch.Tensor]) -> None:
         """For the first parameters, between the last micro-batch and `reduce`."""
         self._total.add_gradients(gradients, empty=False)
 
-    def set_gradients(self, scale: float) -> None:
+    def set_gradients(self, scale: float | torch.Tensor) -> None:
         sparse: dict[int, torch.Tensor] = {}
         for index, gradient in self._header.extras:
             gradient = gradient.to(self._layout.device)
@@ -64,7 +107,7 @@ class FlatReducer(ABC):
                 sparse[index] = sparse[index] + gradient if index in sparse else gradient
             else:
                 self._flat.views[index].add_(gradient)
-        if scale != 1:
+        if isinstance(scale, torch.Tensor) or scale != 1:
             self._flat.gradient.mul_(scale)
         # A zero gradient is not None: AdamW would decay a parameter that no worker used.
         parameters = self._layout.parameters
@@ -84,54 +127,30 @@ class FlatReducer(ABC):
 
 
 class BucketReducer(FlatReducer):
-    """As in DDP: buckets are all-reduced while the last backward pass goes on.
-
-    They are always sent in the same order. One that waits for an unused parameter holds up those
-    behind it until the pass ends, so workers agree whatever each of them used.
-    """
-
-    def __init__(self, group: Group, layout: Layout) -> None:
-        super().__init__(group, layout)
-        self._slices = [self._flat.data[bucket.start : bucket.stop] for bucket in self._buckets]
-
     def _assign(self, batch: LocalBatch) -> Assignments:
-        self._flat.clear()
-        self._complete: set[int] = set()
-        self._sent = 0
-        for micro_batch in batch.micro_batches:
-            overlaps = micro_batch is batch.micro_batches[-1] and not self._total.saw_late_gradient
-            self._total.on_bucket = self._send if overlaps else None
-            yield micro_batch, self._total
+        self._total.clear()
+        for each in batch.micro_batches:
+            yield each, self._sending_from(self._total, each is batch.micro_batches[-1])
 
-    def _send(self, bucket: int) -> None:
-        self._complete.add(bucket)
-        # The last bucket has the header, which is not complete yet.
-        while self._sent in self._complete and self._sent < len(self._slices) - 1:
-            self._channel.start_sum(self._slices[self._sent])
-            self._sent += 1
-
-    def _exchange(self) -> None:
-        for unsent in self._slices[self._sent : -1]:
-            self._channel.start_sum(unsent)
-        self._channel.sum(self._slices[-1])
+    def _add_up(self, segment: int, waits: bool) -> None:
+        (self._channel.sum if waits else self._channel.start_sum)(self._total.complete(segment))
 
 
 class CompressedReducer(FlatReducer):
     """Sends the gradient in fewer bits once the passes have ended, and the rest as it is."""
 
     def __init__(self, group: Group, layout: Layout, kind: str) -> None:
-        super().__init__(group, layout)
-        link = group.network_channel()
-        self._compressor = Compressor(kind, link, self._flat.gradient)
-        self._rest = self._flat.data[len(self._flat.gradient) :]
+        super().__init__(group, layout, may_overlap=False)
+        self._compressor = Compressor(kind, group.network_channel(), self._flat.gradient)
 
     def _assign(self, batch: LocalBatch) -> Assignments:
-        self._flat.clear()
+        self._flat.clear()  # All of it, since a NaN spreads over its block into the gaps.
         return ((micro_batch, self._total) for micro_batch in batch.micro_batches)
 
-    def _exchange(self) -> None:
-        self._channel.sum(self._rest)
-        self._compressor.sum(self._flat.gradient)
+    def _add_up(self, segment: int, waits: bool) -> None:
+        if waits:
+            self._channel.sum(self._flat.tail)
+            self._compressor.sum(self._flat.gradient)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"residual": self._compressor.residual}
@@ -151,38 +170,45 @@ class TreeReducer(FlatReducer):
     """
 
     def __init__(self, group: Group, layout: Layout, interleaved: bool = False) -> None:
-        super().__init__(group, layout)
-        self._stack, self._interleaved = [self._total], interleaved
+        super().__init__(group, layout, may_overlap=not interleaved)
+        self._interleaved, self._arrivals.is_exact = interleaved, True
+
+    def _allocate(self) -> None:
+        self._stack: list[FlatAccumulator] = []
+        super()._allocate()
+        self._stack.append(self._total)
 
     def _assign(self, batch: LocalBatch) -> Assignments:
-        self._root = range(batch.global_micro_batches)
-        self._nodes = tree.subtrees_by_worker(len(self._root), self._group.size, self._interleaved)
-        leaves = {each.number: each for each in batch.micro_batches}
-        for depth, node in enumerate(self._nodes[self._group.index]):
-            for micro_batch, into in self._add_up(node, depth, leaves):
-                self._header.micro_batch = micro_batch.number
-                yield micro_batch, into
-        if not leaves:
-            self._flat.clear()
-
-    def _add_up(self, node: range, depth: int, leaves: dict[int, MicroBatch]) -> Assignments:
-        if depth == len(self._stack):
-            self._stack.append(FlatAccumulator(self._layout, self._buckets, self._header))
-        into = self._stack[depth]
-        if len(node) == 1:
-            into.flat.clear()
-            yield leaves[node.start], into
-            return
-        left, right = tree.halves(node)
-        yield from self._add_up(left, depth, leaves)
-        if len(right) == 1:
-            yield leaves[right.start], into
-        else:
-            yield from self._add_up(right, depth + 1, leaves)
-            into.flat.data += self._stack[depth + 1].flat.data
-
-    def _exchange(self) -> None:
+        shape = batch.global_micro_batches, self._group.size, self._interleaved
+        self._brackets = tree.brackets(*shape)
+        nodes = tree.subtrees_by_worker(*shape)[self._group.index]
         # An idle worker sends one buffer too, for its flags.
-        mine = [each.flat.data for each in self._stack[: len(self._nodes[self._group.index]) or 1]]
-        brackets = tree.brackets(len(self._root), self._group.size, self._interleaved)
-        self._channel.sum(*mine, brackets=brackets)
+        self._terms = len(nodes) or 1
+        if not nodes:
+            self._total.clear()
+        self._merges: Sequence[int] = ()
+        for micro_batch, leaf in zip(
+            batch.micro_batches, tree.additions(tuple(nodes)), strict=True
+        ):
+            for segment in range(len(self._flat.segments) if self._merges else 0):
+                self._merge(segment)
+            if leaf.depth == len(self._stack):
+                zeros = LocalChannel().zeros
+                self._stack.append(
+                    FlatAccumulator(self._layout, zeros, self._header, self._arrivals)
+                )
+            if leaf.is_first:
+                self._stack[leaf.depth].clear()
+            self._header.micro_batch, self._merges = micro_batch.number, leaf.merges
+            # The first pass shows whether a parameter comes twice, which must not be sent early.
+            is_last = micro_batch is batch.micro_batches[-1] and self._passes > 1
+            yield micro_batch, self._sending_from(self._stack[leaf.depth], is_last)
+
+    def _merge(self, segment: int) -> None:
+        for depth in self._merges:
+            self._stack[depth].complete(segment).add_(self._stack[depth + 1].complete(segment))
+
+    def _add_up(self, segment: int, waits: bool) -> None:
+        self._merge(segment)
+        terms = [each.complete(segment) for each in self._stack[: self._terms]]
+        (self._channel.sum if waits else self._channel.start_sum)(*terms, brackets=self._brackets)

@@ -12,6 +12,7 @@ from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch
 from instep.parallel import drift
+from instep.parallel.backlog import Backlog
 from instep.parallel.buffers import Buffers, SavedBuffers, merged
 from instep.parallel.flat import Layout, flat_dtype
 from instep.parallel.flat_reducers import BucketReducer
@@ -45,8 +46,14 @@ def _joined(earlier: _Round, later: _Round) -> _Round:
 
 class LocalSgdStrategy(WholeModel):
     def __init__(
-        self, world: World, state: ReplicaState, on_sums: OnSums, settings: "DiLoCo"
+        self,
+        world: World,
+        state: ReplicaState,
+        on_sums: OnSums,
+        backlog: Backlog,
+        settings: "DiLoCo",
     ) -> None:
+        self._backlog = backlog
         self._world, self._state, self._on_sums, self._settings = world, state, on_sums, settings
         transport, ranks = world.group.transport, range(world.size)
         replicas = world.hosts if settings.per_host else [[rank] for rank in ranks]
@@ -122,6 +129,7 @@ class LocalSgdStrategy(WholeModel):
 
     @contextmanager
     def averaged(self, call: str) -> Iterator[None]:
+        self._backlog.catch_up()
         if not self._passes or not self._has_peers:
             drift.repair(self._world, self._world.group, self._state.model, call)
             yield
@@ -142,6 +150,7 @@ class LocalSgdStrategy(WholeModel):
             weights.load_plain_state_dict(self._state.model, ended)
 
     def _end_round(self, call: str) -> None:
+        self._backlog.catch_up()
         if not self._passes:
             return
         delta = self._mean_delta(call, self._compressor)
@@ -206,6 +215,7 @@ class LocalSgdStrategy(WholeModel):
             view.copy_(part.view(view.shape))
 
     def save(self, snapshot: Snapshot) -> None:
+        self._backlog.catch_up()
         snapshot.manifest["replicas"] = len(self._leaders)
         residual = self._compressor and self._compressor.residual
         snapshot.own["round"] = {"count": self._count, "residual": residual}

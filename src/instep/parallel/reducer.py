@@ -1,12 +1,12 @@
 """What a step needs in order to add its micro-batches up over the workers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from instep.data.plan import LocalBatch, MicroBatch
+from instep.device import Mark
 from instep.means import Sums, Values
 
 #: Whether a micro-batch's loss has a count of 0. Its gradient may then be NaN, and is dropped.
@@ -33,12 +33,42 @@ class BufferSizes(NamedTuple):
     flags: int
 
 
+class PassEnd(NamedTuple):
+    """What a worker tells the others of its pass."""
+
+    id: PassId
+    requests: int
+    checksum: int
+    failed: bool
+    #: The host needs the numbers at once, even if it has to wait for its device.
+    reads_now: bool
+
+
+class Numbers(NamedTuple):
+    sums: Sums
+    gradient_is_finite: bool
+    buffer_flags: Sequence[float]
+
+
+class Unread(NamedTuple):
+    """The same while a device is still computing them. The next pass overwrites the tensors."""
+
+    #: The total and the count, of a mean and of a `Sum`.
+    losses: dict[str, torch.Tensor]
+    #: It is finite if the gradient is.
+    check: torch.Tensor
+    #: Waits for the device.
+    read: Callable[[], Numbers]
+    #: The end of this worker's own passes, and of the exchange.
+    computed: Mark
+    exchanged: Mark
+
+
 class Totals(NamedTuple):
     """What a reduction gives besides the gradient. It is equal on all workers of a replica."""
 
-    sums: Sums
+    numbers: Numbers | Unread
     samples: float
-    gradient_is_finite: bool
     #: The stop and save requests of all workers, or-ed together.
     requests: int
     #: A worker's pass raised an exception, so the rest means nothing.
@@ -46,7 +76,6 @@ class Totals(NamedTuple):
     #: All workers gave the same `checksum`.
     equal: bool
     buffer_deltas: torch.Tensor
-    buffer_flags: Sequence[float]
 
 
 class Accumulator(Protocol):
@@ -55,8 +84,8 @@ class Accumulator(Protocol):
     buffer_deltas: torch.Tensor
     buffer_flags: torch.Tensor
 
-    def collecting(self, empty: Empty) -> AbstractContextManager[None]:
-        """Add the gradients that a backward pass in this block leaves in `.grad`."""
+    def collect(self, backward: Callable[[], None], empty: Empty) -> None:
+        """Run a backward pass, and add the gradients that it leaves in `.grad`."""
 
     def add_gradients(self, gradients: Sequence[torch.Tensor | None], empty: Empty) -> None:
         """Add a gradient, or None, for each parameter."""
@@ -70,10 +99,10 @@ class Reducer(Protocol):
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, Accumulator]]:
         """Each micro-batch, with the place for its results."""
 
-    def reduce(self, pass_id: PassId, requests: int, checksum: int, failed: bool) -> Totals:
+    def reduce(self, end: PassEnd) -> Totals:
         """After a failure, `accumulate` need not have been iterated to its end."""
 
-    def set_gradients(self, scale: float) -> None:
+    def set_gradients(self, scale: float | torch.Tensor) -> None:
         """Put the summed gradient, times `scale`, into `.grad`."""
 
     def state_dict(self) -> dict[str, Any]: ...

@@ -1,13 +1,16 @@
 """The values of `sync`, and the strategy for each. No other module asks which kind one is."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
+
+import torch
 
 from instep import shards
 from instep.comm.compression import KINDS
 from instep.data.loader import Loader
 from instep.errors import UsageError, whole_number
 from instep.parallel.all_reduce import AllReduceStrategy
+from instep.parallel.backlog import Backlog
 from instep.parallel.local_sgd import LocalSgdStrategy
 from instep.parallel.replica import ReplicaState
 from instep.parallel.strategy import OnSums, Strategy
@@ -21,11 +24,17 @@ class AllReduce:
     """Every step applies the gradient of the whole global batch. The job is one replica.
 
     `compress` is "bf16" or "int8", to send the gradient in 2 or about 1 byte a value.
+    `dtype=torch.bfloat16` holds and adds it in that type, as DDP does for a model in bf16. By
+    default that is float32 or wider, so that rounding depends less on the number of workers.
     """
 
     compress: str | None = None
+    _: KW_ONLY
+    dtype: torch.dtype | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.bfloat16) or (self.dtype and self.compress):
+            raise UsageError("AllReduce's dtype must be torch.bfloat16, and goes without compress.")
         _check_compress(self.compress)
 
 
@@ -80,16 +89,16 @@ def _check_compress(compress: str | None) -> None:
 
 
 def make_strategy(
-    sync: AllReduce | DiLoCo, world: World, state: ReplicaState, on_sums: OnSums
+    sync: AllReduce | DiLoCo, world: World, state: ReplicaState, on_sums: OnSums, backlog: Backlog
 ) -> Strategy:
     if shards.has_shards(state.model):
         # Imported here, since FSDP2 would slow the start of every other run.
         from instep.parallel.sharded.strategy import ShardedStrategy
 
-        return ShardedStrategy(world, state, on_sums)
+        return ShardedStrategy(world, state, on_sums, backlog)
     if isinstance(sync, DiLoCo):
-        return LocalSgdStrategy(world, state, on_sums, sync)
-    return AllReduceStrategy(world, state, on_sums, sync.compress)
+        return LocalSgdStrategy(world, state, on_sums, backlog, sync)
+    return AllReduceStrategy(world, state, on_sums, backlog, sync.compress, sync.dtype)
 
 
 def check_sync(sync: Any, world: World, loader: Loader, precision: str) -> None:

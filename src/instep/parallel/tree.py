@@ -6,6 +6,7 @@ logarithmically few, and the workers exchange those.
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from instep.comm.brackets import Brackets, Pair, Term, balanced
 from instep.data import plan
@@ -51,3 +52,29 @@ def brackets(leaves: int, workers: int, interleaved: bool = False) -> Brackets:
         return balanced(terms[node]) if node in terms else Pair(*map(visit, halves(node)))
 
     return visit(range(leaves))
+
+
+class Leaf(NamedTuple):
+    """How a worker adds a micro-batch, with a stack of partial sums."""
+
+    depth: int
+    #: It begins that partial sum.
+    is_first: bool
+    #: Afterwards each of these depths gets the sum from the next deeper one.
+    merges: tuple[int, ...] = ()
+
+
+@lru_cache(maxsize=256)
+def additions(nodes: tuple[range, ...]) -> list[Leaf]:
+    """In order. They leave each node's sum at the depth that is its place among `nodes`."""
+
+    def under(node: range, depth: int) -> list[Leaf]:
+        if len(node) == 1:
+            return [Leaf(depth, True)]
+        left, right = halves(node)
+        if len(right) == 1:
+            return [*under(left, depth), Leaf(depth, False)]
+        *earlier, last = under(left, depth) + under(right, depth + 1)
+        return [*earlier, last._replace(merges=(*last.merges, depth))]
+
+    return [leaf for depth, node in enumerate(nodes) for leaf in under(node, depth)]

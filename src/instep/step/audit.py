@@ -74,7 +74,7 @@ class SplitAudit(Hook):
             self._seen.append(_Seen(samples, self._terms, buffers, counting))
         self._terms = None
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
         seen = self._replica.combine("step", self._seen, _distinct)
         self._judge_loss([(each.samples, each.terms) for each in seen if each.terms is not None])
         names = [
@@ -135,6 +135,6 @@ class DriftAudit(Hook):
     def end_micro_batches(self) -> Sequence[int]:
         return self._numbers
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
         if not equal:
             drift.repair(self._world, self._replica, self._model, "step")

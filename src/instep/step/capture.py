@@ -21,6 +21,7 @@ from instep.step.context import Pass
 from instep.step.losses import EagerLoss, Forward, Trained
 from instep.step.precision import Precision
 from instep.step.tape import Program, Tape
+from instep.tracebacks import line_of
 from instep.world import World
 
 #: A micro-batch's values, and a gradient or None for each parameter.
@@ -28,6 +29,7 @@ Result = tuple[Values, Sequence[torch.Tensor | None]]
 
 _MOST_SHAPES = 8
 _MOST_TAPES = 4
+_STEPS_BETWEEN_CHECKS = 256
 
 
 @dataclass
@@ -36,11 +38,17 @@ class _Shape:
     program: Program | None = None
     names: Sequence[str] = ()
     replay: Callable[..., Any] | None = None
+    #: The epoch and the `Pass.age` of the last tape.
+    taped_at: tuple[int, int] = (0, 0)
 
 
 class CapturedLoss(EagerLoss):
-    def __init__(self, world: World, trained: Trained, precision: Precision) -> None:
+    def __init__(
+        self, world: World, trained: Trained, precision: Precision, checks_again: bool
+    ) -> None:
+        """With `checks_again`, an epoch's first pass and a few later ones are taped anew."""
         super().__init__(trained, precision)
+        self._checks_again = checks_again
         self._world, self._modules = world, list(trained.model.modules())
         self._shapes: dict[Hashable, _Shape] = {}
         self._scale, self._has_noted = precision.scale, False
@@ -88,6 +96,10 @@ class CapturedLoss(EagerLoss):
             if len(self._shapes) == _MOST_SHAPES:
                 return self._run_eagerly("the batches or the loss_fn keep changing", differentiate)
             shape = self._shapes[key] = _Shape()
+        if shape.replay is not None and self._checks_again:
+            epoch, age = shape.taped_at
+            if epoch != self._pass.id.epoch or self._pass.age >= age + _STEPS_BETWEEN_CHECKS:
+                return self._check(shape, inputs, differentiate)
         if shape.replay is not None:
             with torch.inference_mode():
                 values, gradients = shape.replay(*inputs)
@@ -95,6 +107,23 @@ class CapturedLoss(EagerLoss):
         if shape.tapes == _MOST_TAPES:
             return self._run_eagerly("no two passes run the same operators", differentiate)
         return self._tape(shape, inputs, differentiate)
+
+    def _check(
+        self, shape: _Shape, inputs: Sequence[torch.Tensor], differentiate: Callable[[], Result]
+    ) -> Result:
+        """A value that the script sets for each epoch is then followed in time."""
+        was_in_this_epoch = shape.taped_at[0] == self._pass.id.epoch
+        shape.replay, shape.tapes = None, 0
+        result = self._tape(shape, inputs, differentiate)
+        if shape.replay is None and was_in_this_epoch:
+            shape.tapes = _MOST_TAPES
+            self._world.warn(
+                "stale capture",
+                f"a Python value in the pass at {line_of(self._loss_fn)} has changed, and up to "
+                f"{_STEPS_BETWEEN_CHECKS} steps replayed the old one. Pass tune=\"eager\", "
+                "or keep that value in a tensor that you change in place.",
+            )
+        return result
 
     def _tape(
         self, shape: _Shape, inputs: Sequence[torch.Tensor], differentiate: Callable[[], Result]
@@ -104,7 +133,7 @@ class CapturedLoss(EagerLoss):
         with one_thread, Tape(inputs, self._world.device) as tape:
             values, gradients = differentiate()
         program = tape.program([list(values.values()), gradients])
-        shape.tapes += 1
+        shape.tapes, shape.taped_at = shape.tapes + 1, (self._pass.id.epoch, self._pass.age)
         if tape.obstacle:
             shape.tapes = _MOST_TAPES
             self._note(f"the pass {tape.obstacle}")

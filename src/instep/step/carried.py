@@ -48,13 +48,23 @@ class CarriedState(Hook):
         carry.current = None
         return ()
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
         if self._kept:
             mine = map(self._key, self._batch.micro_batches)
             self._kept = {key: self._kept[key] for key in mine if key in self._kept}
-        if applied and self._written:
-            self._kept |= {key: self._copy(state) for key, state in self._written.items()}
+        for key, state in self._written.items():
+            self._keep(key, self._copy(state), applied)
         self._written = {}
+
+    def _keep(self, key: Key, state: dict[str, Any], applied: bool | torch.Tensor) -> None:
+        if isinstance(applied, torch.Tensor):
+            (new, shape), (old, before) = map(nested.flatten, (state, self._kept.get(key)))
+            if shape == before and all(map(_are_alike, new, old)):  # The device can choose.
+                for mine, earlier in zip(new, old, strict=True):
+                    torch.where(applied, mine, earlier, out=mine)
+                applied = True
+        if applied:
+            self._kept[key] = state
 
     def _key(self, micro_batch: MicroBatch) -> Key:
         return self._epoch, self._batch.global_samples, micro_batch.number
@@ -78,3 +88,8 @@ class CarriedState(Hook):
 
     def load(self, restored: Restored) -> None:
         self._kept = restored.own.get("carried", {})
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    are_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return are_tensors and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)

@@ -8,6 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -98,5 +99,5 @@ class UnevenCollectives(Hook):
         sys.setprofile(None)
         return ()
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
         self._cleared = True

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from instep.data.plan import LocalBatch, MicroBatch
-from instep.parallel.buffers import BufferMerger
+from instep.parallel.merging import BufferMerger
 from instep.parallel.reducer import PassId
 
 LossFunction = Callable[[Any, Any], Any]
@@ -62,5 +62,8 @@ class Hook:
         """Also called after an error. Returns numbers that must be equal on all workers."""
         return ()
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
-        """Every worker calls it, unless the pass failed. `equal` is about those numbers."""
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
+        """Every worker calls it, unless the pass failed. `equal` is about those numbers.
+
+        `applied` may be on a device, for which the host waits if it is read.
+        """

@@ -2,7 +2,8 @@
 
 import math
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,9 +13,13 @@ from torch import nn
 from instep import means
 from instep.data.plan import MicroBatch
 from instep.errors import UsageError
+from instep.internals import stage
 from instep.parallel.reducer import Accumulator, Empty
 from instep.step.context import LossFunction, Pass
 from instep.step.precision import Precision
+
+#: `torch.compile`, or a form of it.
+Compile = Callable[[LossFunction], LossFunction]
 
 
 class Trained(NamedTuple):
@@ -56,15 +61,17 @@ class EagerLoss:
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         if not micro_batch.samples:
             return {}
-        done = self._forward(micro_batch)
+        with stage("forward"):
+            done = self._forward(micro_batch)
         if self._pass.shared and (not done.loss.requires_grad or done.empty):
             zero = torch.stack([each.sum() for each in self._pass.shared]).sum() * 0
             done = Forward(done.values, zero, torch.ones_like(zero), empty=False, is_bare=False)
         if done.loss.requires_grad:
             self._show_to_hooks(done, micro_batch)
             inputs = self._trained.parameters if self._trained.only_these else None
-            with into.collecting(done.empty):
-                torch.autograd.backward(done.loss, done.weight, inputs=inputs)
+            backward = partial(torch.autograd.backward, done.loss, done.weight, inputs=inputs)
+            with stage("backward"):
+                into.collect(backward, done.empty)
         return done.values
 
     def _show_to_hooks(self, done: Forward, micro_batch: MicroBatch) -> None:
@@ -94,13 +101,14 @@ class EagerLoss:
 class CompiledLoss(EagerLoss):
     """The same through `torch.compile`."""
 
-    def __init__(self, trained: Trained, precision: Precision) -> None:
+    def __init__(self, trained: Trained, precision: Precision, compile: Compile) -> None:
         super().__init__(trained, precision)
+        self._compile = compile
         self._compiled: dict[LossFunction, LossFunction] = {}
 
     def begin(self, this: Pass) -> None:
         if this.loss_fn not in self._compiled:
-            self._compiled[this.loss_fn] = torch.compile(this.loss_fn)
+            self._compiled[this.loss_fn] = self._compile(this.loss_fn)
         self._pass, self._loss_fn = this, self._compiled[this.loss_fn]
 
 

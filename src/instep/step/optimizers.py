@@ -1,6 +1,7 @@
 """The user's optimizers: which parameters a pass serves, and which updates may go ahead."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from instep.errors import UsageError
 from instep.parallel.replica import parameters_of
 from instep.parallel.strategy import Strategy
+from instep.step.guard import Guard, is_fused
 from instep.step.losses import Trained
 
 #: The positions of some of the trainer's optimizers.
@@ -18,15 +20,16 @@ Choice = tuple[int, ...]
 
 class Optimizers:
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], strategy: Strategy
+        self, model: nn.Module, optimizers: Sequence[Optimizer], strategy: Strategy, guard: Guard
     ) -> None:
+        self._guard = guard
         self._model, self._optimizers, self._strategy = model, optimizers, strategy
         self._model_parameters = list(model.parameters())
         self.all: Choice = tuple(range(len(optimizers)))
         self._last_choice = self.all
         self._trained: dict[Choice, list[torch.Tensor]] = {}
-        #: For each optimizer with a new gradient, whether that is finite.
-        self._ready: dict[int, bool] = {}
+        #: For each optimizer with a new gradient, whether to apply it. Only a device may know yet.
+        self._ready: dict[int, bool | torch.Tensor] = {}
 
     def choose(self, optimizer: Any) -> Choice:
         if optimizer is None:
@@ -57,10 +60,13 @@ class Optimizers:
             parameter.grad = None  # One that was just frozen would keep its last gradient.
         return Trained(self._model, self._trained[choice], only_these=choice != self.all)
 
-    def gradient_ready(self, choice: Choice, finite: bool) -> None:
+    def gradient_ready(self, choice: Choice, applies: bool | torch.Tensor) -> None:
         self._last_choice = choice
         for index in choice:
-            self._ready[index] = finite
+            self._ready[index] = applies
+
+    def can_skip_on_device(self, choice: Choice) -> bool:
+        return self._guard.undoes or all(is_fused(self._optimizers[index]) for index in choice)
 
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         if not self._ready:
@@ -80,6 +86,9 @@ class Optimizers:
         if any(index not in self._ready for index in choice):
             raise UsageError("Call trainer.backward(batch) before each trainer.update().")
         for index in choice:
-            if self._ready.pop(index):
-                self._strategy.update(self._optimizers[index])
+            applies, each = self._ready.pop(index), self._optimizers[index]
+            if isinstance(applies, torch.Tensor):
+                self._guard.update(each, applies, partial(self._strategy.update, each))
+            elif applies:
+                self._strategy.update(each)
         return choice

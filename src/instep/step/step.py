@@ -1,6 +1,5 @@
 """One training step: the passes, the reduction and the update. `Step.run` has all of it."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,25 +8,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from instep import means, rng
+from instep import rng
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.comm import failures
 from instep.data.plan import LocalBatch
-from instep.errors import MismatchError, NonFiniteError, UsageError
-from instep.parallel.buffers import BufferMerger, Rules
+from instep.errors import MismatchError
+from instep.internals import stage
+from instep.parallel.backlog import Backlog
+from instep.parallel.buffers import Rules
 from instep.parallel.flat import flat_dtype
-from instep.parallel.reducer import PassId, Reducer, Totals
+from instep.parallel.merging import BufferMerger
+from instep.parallel.reducer import PassEnd, PassId, Reducer
 from instep.parallel.requests import Requests
 from instep.parallel.strategy import Strategy
+from instep.step.accounts import Accounts
 from instep.step.context import Hook, LossFunction, Pass
 from instep.step.losses import Loss, Trained
 from instep.step.optimizers import Choice, Optimizers
 from instep.step.precision import Precision
-from instep.tracking.meter import Meter
-from instep.tracking.metrics_log import MetricsLog
 from instep.world import World
 
-_NOTHING = (0.0, 0.0, 1.0)
+_NO_DEADLINE = nullcontext()
 
 
 class _Setup(NamedTuple):
@@ -52,9 +53,8 @@ class Step:
     _precision: Precision
     _strategy: Strategy
     _requests: Requests
-    _log: MetricsLog
-    _meter: Meter
-    _skips_nonfinite: bool
+    _accounts: Accounts
+    _backlog: Backlog
 
     def __post_init__(self) -> None:
         self._rng = rng.ForkedRng(self._world.device)
@@ -114,47 +114,52 @@ class Step:
 
         # 2. The reduction. Afterwards the replica's workers hold the same numbers, so all take
         # the same decision on an error, on a NaN, and on the stop and save requests.
-        with replica.call("step"), self._deadline_after(error):
+        with stage("reduce"), replica.call("step"), self._deadline_after(error):
+            # The next pass's loss scale follows from this one's gradient.
+            reads_now = self._precision.name == "fp16" or buffers.has_reshaped
             requests, checksum = self._requests.mine(), hash(tuple(to_compare))
-            totals = reducer.reduce(this.id, requests, checksum, failed=error is not None)
+            totals = reducer.reduce(
+                PassEnd(this.id, requests, checksum, error is not None, reads_now)
+            )
             self._requests.receive(totals.requests)
+            self._backlog.catch_up()  # A device has this pass to work on meanwhile.
             if totals.failed:
                 error = self._shared(error)
             else:
-                value, count, scale = self._global_loss(totals, this)
-                finite = math.isfinite(value) and totals.gradient_is_finite
-                if finite:
-                    buffers.merge(totals, this.divisor / (totals.samples or 1))
+                outcome = self._accounts.outcome(totals, this)
+                buffers.merge(totals, this.divisor / (totals.samples or 1), outcome.finite)
                 for hook in this.hooks:
-                    hook.after_reduction(finite, totals.equal)
+                    hook.after_reduction(outcome.finite, totals.equal)
         if error is not None:
             self._abandon(this, choice, error)
             raise error
-        if count:
-            reducer.set_gradients(scale)
-        self._check_finite(value, totals.gradient_is_finite, count / this.divisor, this.id)
-        self._optimizers.gradient_ready(choice, finite)
+        if outcome.may_have_gradient:
+            reducer.set_gradients(outcome.scale)
 
-        # 3. The log.
-        self._log_pass(this.id, totals.sums, count if finite else None)
-        if not this.id.repeat:
-            self._meter.add_loss(value * count, count)
+        # 3. The log, and the error for a NaN. For a device's numbers both follow a pass later.
+        number = self.count + (not self._updated)
+        self._accounts.add(
+            totals, outcome, this, number, partial(self._optimizers.can_skip_on_device, choice)
+        )
+        self._optimizers.gradient_ready(choice, outcome.applies)
+        self._passes += 1
 
         # 4. The update. `trainer.backward` leaves it to the user, who may clip first.
         if updates:
             self.update(None)
-        return torch.scalar_tensor(value, dtype=dtype, device=self._world.device)
+        return outcome.loss_as(dtype, self._world.device)
 
     def update(self, optimizer: Any) -> None:
         """Step the given optimizers, or those of the last pass."""
-        self._count_update(self._optimizers.step(optimizer))
+        with stage("update"):
+            choice = self._optimizers.step(optimizer)
+        self._count_update(choice)
 
     def _count_update(self, choice: Choice) -> None:
         everything = len(self._optimizers.all)
         if not self._updated:
             self.count += 1
-            own = sum(each.samples for each in self._batch.micro_batches)
-            self._meter.add_step(self._batch.global_samples, own)
+            self._accounts.add_step(self._batch)
         self._steps_batches_again |= len(self._updated) == everything
         self._updated.update(choice)
         # Where more updates may follow, the round's end waits until the loop advances.
@@ -167,40 +172,15 @@ class Step:
         # dividing by those now saves a pass over the gradient then.
         divisor = batch.global_samples
         if self._strategy.replica.singleton:
-            divisor = sum(each.samples for each in batch.micro_batches) or 1
+            divisor = batch.samples or 1
         scale, first = self._precision.scale, self._strategy.first_micro_batch(batch)
         age, seed = self._age, self._seed
         return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, seed, [], [])
 
-    def _global_loss(self, totals: Totals, this: Pass) -> tuple[float, float, float]:
-        """The replica's loss, what it counts for, and the factor from its gradient to `.grad`."""
-        total, count = totals.sums["loss"]
-        summed, is_summed = totals.sums.get(means.SUMMED_LOSS, (0.0, 0.0))
-        if not is_summed:
-            return (
-                (total / count, count, this.divisor / (count * this.scale)) if count else _NOTHING
-            )
-        if total:
-            raise UsageError(
-                "loss_fn returned a Sum for some micro-batches only. Return it for all."
-            )
-        # A replica's sum is over its share of the batch, and the replicas are averaged.
-        is_share = self._strategy.replica.size < self._world.size
-        factor = this.batch.global_samples / totals.samples if is_share else 1
-        return summed, totals.samples, factor / this.scale
-
-    def _log_pass(self, pass_id: PassId, sums: means.Sums, count: float | None) -> None:
-        """`count` is None for a pass that is skipped."""
-        self._log.begin_pass(self.count + (not self._updated), pass_id.epoch, pass_id.repeat)
-        self._strategy.end_pass(sums, count or 0)
-        if count is None:
-            self._log.record({"skipped": True})
-        self._passes += 1
-
     def _deadline_after(self, error: Exception | None) -> AbstractContextManager[None]:
         """The others may be waiting for this worker in a collective of the model's own."""
         watchdog = self._world.job.watchdog
-        return watchdog.failing_unless_done(error) if error and watchdog else nullcontext()
+        return watchdog.failing_unless_done(error) if error and watchdog else _NO_DEADLINE
 
     def _shared(self, error: Exception | None) -> Exception | None:
         try:
@@ -213,25 +193,9 @@ class Step:
         this.buffers.undo()
         self._optimizers.discard(choice)
         if self._strategy.end_failed_pass(error):
-            self._log_pass(this.id, {}, None)
+            self._accounts.add_failed(this, self.count + (not self._updated))
+            self._passes += 1
             self._count_update(choice)
-
-    def _check_finite(
-        self, loss: float, gradient_is_finite: bool, count_per_sample: float, pass_id: PassId
-    ) -> None:
-        what = "loss"
-        if math.isfinite(loss):
-            what = "gradient"
-            was_scaled = self._precision.update_scale(not gradient_is_finite, count_per_sample)
-            if gradient_is_finite or was_scaled:
-                return
-        if not self._skips_nonfinite:
-            hint = " If a micro-batch can have nothing to average, return Mean(loss, count)."
-            raise NonFiniteError(
-                f"The {what} is NaN or infinite at step {self.count + (not self._updated)} (epoch "
-                f"{pass_id.epoch}, batch {pass_id.batch}); no update was made. Check the data and "
-                f'the learning rate, or pass on_nonfinite="skip".{hint * (what == "loss")}'
-            )
 
     def _setup_for(self, choice: Choice) -> _Setup:
         """Made anew whenever the user has frozen, unfrozen or added parameters."""

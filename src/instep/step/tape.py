@@ -6,6 +6,8 @@ building a graph and walking it. The function has none of that, and gives the sa
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -34,8 +36,13 @@ class Program:
 
     def function(self) -> Callable[..., Any]:
         namespace = dict(self.constants)
-        exec(self.source, namespace)
+        exec(_compiled(self.source), namespace)
         return namespace["replay"]
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<a captured pass>", "exec")
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,6 +1,7 @@
 """Training on a `GlobalLoss`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from instep.data import nested
 from instep.data.plan import MicroBatch
 from instep.errors import UsageError
 from instep.global_loss import GlobalLoss, gather_rows, joined, own_copy
+from instep.internals import stage
 from instep.parallel.reducer import Accumulator
 from instep.step import losses
 from instep.step.context import Pass
-from instep.step.losses import Loss, Trained
+from instep.step.losses import Compile, Loss, Trained
 from instep.step.precision import Precision
 from instep.world import World
 
@@ -23,19 +25,24 @@ class TwoPassLoss:
     """A first pass gives the rows and the loss their gradients, which a second pass takes on."""
 
     def __init__(
-        self, world: World, replica: Group, trained: Trained, precision: Precision, compiles: bool
+        self,
+        world: World,
+        replica: Group,
+        trained: Trained,
+        precision: Precision,
+        compile: Compile | None,
     ) -> None:
         self._world, self._replica, self._trained = world, replica, trained
-        self._precision, self._compiles = precision, compiles
+        self._precision, self._compile = precision, compile
         self._compiled: dict[Any, Any] = {}
 
     def begin(self, this: Pass) -> None:
         assert isinstance(this.loss_fn, GlobalLoss)
         self._pass, self._functions = this, this.loss_fn
-        if self._compiles:
+        if self._compile:
             forward = this.loss_fn.forward
             if forward not in self._compiled:
-                self._compiled[forward] = torch.compile(forward)
+                self._compiled[forward] = self._compile(forward)
             self._functions = replace(this.loss_fn, forward=self._compiled[forward])
         mine: list[tuple[int, Any]] | Exception
         try:
@@ -66,7 +73,7 @@ class TwoPassLoss:
 
     def _forward(self, micro_batch: MicroBatch) -> Any:
         self._pass.enter(micro_batch)
-        with self._precision.autocast():
+        with stage("forward"), self._precision.autocast():
             return losses.call(self._functions.forward, self._trained.model, micro_batch)
 
     def _differentiate(self, rows: list[tuple[int, Any]]) -> None:
@@ -106,8 +113,9 @@ class TwoPassLoss:
             inputs = self._trained.parameters if self._trained.only_these else None
             if used:
                 outputs, gradients = zip(*used, strict=True)
-                with into.collecting(empty=False):
-                    torch.autograd.backward(outputs, gradients, inputs=inputs)
+                backward = partial(torch.autograd.backward, outputs, gradients, inputs=inputs)
+                with stage("backward"):
+                    into.collect(backward, empty=False)
             self._kept = None
         return self._values if is_first else {}
 

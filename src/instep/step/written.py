@@ -53,7 +53,7 @@ class WrittenParameters(Hook):
         if self._watches and micro_batch.samples:
             self._sums.append(checksums.of_tensors(self._parameters.values()))
 
-    def after_reduction(self, applied: bool, equal: bool) -> None:
+    def after_reduction(self, applied: bool | torch.Tensor, equal: bool) -> None:
         if self._before:
             self._share_writes()
         if self._watches:

@@ -12,11 +12,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import count
+from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
+from instep.device import Readback
 from instep.errors import name_some
 from instep.means import Sums, results
 from instep.storage import files
@@ -68,11 +70,12 @@ class MetricsLog:
         self._waiting: deque[tuple[Row, str]] = deque()
         self._unwritten = self._unsynced = False
 
-    def begin_pass(self, step: int, epoch: int, repeat: int) -> None:
+    def begin_pass(self, step: int, epoch: int, repeat: int) -> Row:
         """Open a step's row, unless it is open. `add_means` follows for each pass, in order."""
         if self._rows[-1]["step"] != step:
             self._rows.append({"step": step, "epoch": epoch})
         self._waiting.append((self._rows[-1], f"_{repeat + 1}" if repeat else ""))
+        return self._rows[-1]
 
     def add_means(self, sums: Sums) -> None:
         row, suffix = self._waiting.popleft()
@@ -96,12 +99,14 @@ class MetricsLog:
 
         With `sync` it reaches the disk, and the trackers get the open row too.
         """
-        if self._waiting or not (self._unwritten or (sync and self._unsynced)):
+        if not (self._unwritten or (sync and self._unsynced)):
             return
-        rows = [row for row in self._rows if len(row) > 1]
-        self._rows, self._unwritten, self._unsynced = self._rows[-1:], False, not sync
+        ready = list(takewhile(partial(self._complete, waits=sync), self._rows))
+        rows, has_open_row = [row for row in ready if len(row) > 1], len(ready) == len(self._rows)
+        self._rows = self._rows[len(ready) - has_open_row :]
+        self._unwritten, self._unsynced = not has_open_row, not sync
         for tracker in self._trackers:
-            for row in rows if sync else rows[:-1]:
+            for row in rows if sync or not has_open_row else rows[:-1]:
                 tracker(dict(row))
             if sync and hasattr(tracker, "flush"):
                 tracker.flush()
@@ -115,6 +120,17 @@ class MetricsLog:
             if sync:
                 log.flush()
                 os.fsync(log.fileno())
+
+    def _complete(self, row: Row, waits: bool) -> bool:
+        """Whether all its values are known. Those that have come from a device are put in."""
+        if self._waiting and row is self._waiting[0][0]:
+            return False
+        for name, value in row.items():
+            if isinstance(value, Readback):
+                if not waits and not value.mark.is_passed():
+                    return False
+                row[name] = value.value()
+        return True
 
     def set_aside(self) -> str | None:
         """Rename the log of an attempt that never saved, and return its new name."""

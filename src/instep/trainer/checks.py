@@ -13,6 +13,7 @@ from instep import shards
 from instep.checkpoint.run_state import CONFIG
 from instep.data import plan
 from instep.data.loader import Loader
+from instep.device import Readback
 from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
 from instep.parallel.replica import parameters_of
@@ -162,11 +163,22 @@ def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{CONFIG}{name}": value for name, value in config.items()}
 
 
-def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
+def loggable(values: Mapping[str, Any], reads_later: bool = False) -> dict[str, Any]:
+    """With `reads_later`, a device's tensor becomes a `Readback`, so that nothing waits for it."""
     for name, value in values.items():
         shards.refuse(f"log's {name}", value)
-    plain = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
-    plain = {name: v for name, v in plain.items() if name not in ("step", "epoch")}  # In the row.
+    values = {name: v for name, v in values.items() if name not in ("step", "epoch")}  # In the row.
+    later = {
+        name: Readback(value)
+        for name, value in values.items()
+        if reads_later
+        and isinstance(value, torch.Tensor)
+        and not value.is_cpu
+        and not value.is_complex()
+    }
+    plain = {
+        k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items() if k not in later
+    }
     for name, value in plain.items():
         try:
             json.dumps(value)
@@ -174,4 +186,4 @@ def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
             raise UsageError(
                 f"log's {name} is a {type(value).__name__}. Log numbers, tensors, text or lists."
             ) from None
-    return plain
+    return plain | later

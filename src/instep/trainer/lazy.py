@@ -1,5 +1,7 @@
 """Filling a model's lazy modules before training begins."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -19,23 +21,28 @@ def _lazy_names(model: nn.Module) -> list[str]:
     return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
 
 
+def first_micro_batch(world: World, loader: Loader) -> Any:
+    """The same on every worker, each of which must call it. None if there is none."""
+    source = make_source(world, loader, training=False)
+    source.begin(0)
+    batch = next(source.batches(), None)
+    found = world.broadcast([each.data for each in batch.micro_batches[:1]] if batch else [])
+    return nested.map_tensors(found[0], lambda value: value.to(world.device)) if found else None
+
+
 def fill(
     world: World, model: nn.Module, loss_fn: LossFunction, loader: Loader, precision: Precision
 ) -> None:
     """Every worker runs `loss_fn` once on the first micro-batch. It leaves no other trace."""
     if not _lazy_names(model):
         return
-    source = make_source(world, loader, training=False)
-    source.begin(0)
-    batch = next(source.batches(), None)
-    found = world.broadcast([each.data for each in batch.micro_batches[:1]] if batch else [])
-    if not found:
+    if (data := first_micro_batch(world, loader)) is None:
         raise DataError("The model has lazy modules, and the loader no batch to fill them from.")
     slots = [slot for kind in Buffers.of(model) for slot in kind]
     saved = SavedBuffers([slot for slot in slots if not nn.parameter.is_lazy(slot.get())])
     lazy_norms = {s.module for s in slots if nn.parameter.is_lazy(s.get())}
     with torch.no_grad(), precision.autocast():
-        loss_fn(model, nested.map_tensors(found[0], lambda value: value.to(world.device)))
+        loss_fn(model, data)
     saved.restore()
     for module in lazy_norms:
         if isinstance(module, internals.NormBase):

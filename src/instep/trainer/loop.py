@@ -9,8 +9,11 @@ from typing import Any
 
 from instep.checkpoint.parts import Restored, Snapshot
 from instep.data.loader import Loader
+from instep.data.plan import LocalBatch
 from instep.data.source import Source
 from instep.errors import InstepError
+from instep.internals import stage
+from instep.parallel.backlog import Backlog
 from instep.parallel.requests import Requests, exit_status
 from instep.parallel.strategy import Strategy
 from instep.step.step import Step
@@ -38,6 +41,7 @@ class Loop:
     saver: Saver
     monitor: Monitor
     results: Results
+    backlog: Backlog
 
     def __post_init__(self) -> None:
         #: The batch that the user holds.
@@ -151,7 +155,6 @@ class Loop:
                 at_exit.forget(self._exit_key)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        self.monitor.meter.begin_loading()
         self._is_read_by_next = not is_in_a_for_statement(sys._getframe(1))
         if self._before_top and not self._handle.was_asked_if_resumed:
             self.saver.resumability.check_top_of_epoch(self._before_top, self._epoch)
@@ -162,8 +165,7 @@ class Loop:
             group = self.strategy.replica if self.step.count else self.world.group
             group.require_same("a new epoch", {"the sampler's order": digest[:8]})
         with closing(self.source.batches()) as batches:
-            for local_batch in batches:
-                self.monitor.meter.end_loading()
+            while local_batch := self._load(batches):
                 self.step.begin(self._epoch, local_batch)
                 self.saver.note_progress()
                 self.batch = Batch(local_batch, self.source)
@@ -179,9 +181,16 @@ class Loop:
                 self._between_steps()
                 if ends:
                     return
-                self.monitor.meter.begin_loading()
+        self.backlog.catch_up()
         self.strategy.end_round_if_due(self._epoch, self.step.count, ends_epoch=True)
         self._exhausted = True
+
+    def _load(self, batches: Iterator[LocalBatch]) -> LocalBatch | None:
+        self.monitor.meter.begin_loading()
+        with stage("load"):
+            batch = next(batches, None)
+        self.monitor.meter.end_loading()
+        return batch
 
     def _between_steps(self) -> None:
         """Save here and not in the step, or the user's scheduler would be one step behind."""
@@ -197,10 +206,14 @@ class Loop:
             self.source.put_back()
         if self._exhausted:
             self._next_epoch()  # Or its closing code would run a second time.
+        try:
+            self.backlog.catch_up()
+        except InstepError as error:  # Python lets no exception out of a `break`.
+            self.world.warn("last step", str(error))
         if self.requests.user_awaits_save and not untrained:
             try:
                 self.saver.save(self)
-            except InstepError as error:  # Python lets no exception out of a `break`.
+            except InstepError as error:
                 self.world.note(f"the checkpoint that was asked for is not written. {error}")
 
     def _at_exit(self, succeeded: bool) -> None:
@@ -243,6 +256,7 @@ class Loop:
             raise SystemExit(status)
 
     def _end_run(self, saves: bool) -> None:
+        self.backlog.catch_up()
         self.monitor.stop(self._epoch, self.step.count)
         # Saved before the replicas agree, so that a run that is extended goes on with its round.
         if saves:

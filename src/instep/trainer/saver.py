@@ -7,6 +7,7 @@ from operator import or_
 from instep.checkpoint.best import Best
 from instep.checkpoint.parts import CheckpointStore, Part, Selector
 from instep.errors import InstepError
+from instep.internals import stage
 from instep.parallel.requests import Requests
 from instep.step.step import Step
 from instep.storage.run_folder import RunFolder
@@ -80,7 +81,7 @@ class Saver:
         self.best.note_progress(self.step.count)
         with self.requests.saving(self.step.count):
             self.wait()
-            with self.monitor.meter.paused("saving"):
+            with stage("save"), self.monitor.meter.paused("saving"):
                 self.store.save([*self.parts, loop], wait)
         self.has_unsaved_work, self._saved_steps = False, self.step.count
         if wait:

@@ -11,44 +11,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import shards, weights
-from instep.checkpoint.best import Best
-from instep.checkpoint.hyperparameters import Hyperparameters
+from instep import weights
 from instep.checkpoint.keep import Keep
-from instep.checkpoint.parts import Part, Selector
-from instep.checkpoint.run_state import RngState, Settings, UserState
-from instep.checkpoint.stores import make_store
-from instep.data.loader import Loader, require_loader
-from instep.data.source import make_source
+from instep.data.loader import Loader
 from instep.errors import UsageError, whole_number
 from instep.evaluation import BatchFunction, Evaluation
-from instep.parallel.buffers import Rules, check_rules
-from instep.parallel.replica import ReplicaState
-from instep.parallel.requests import Requests, SaveSchedule
-from instep.parallel.sharded.limits import check_sharded
-from instep.parallel.sync import AllReduce, DiLoCo, make_strategy
-from instep.step.capture import CapturedLoss
-from instep.step.carried import CarriedState
+from instep.internals import stage
+from instep.parallel.buffers import Rules
+from instep.parallel.sync import AllReduce, DiLoCo
 from instep.step.context import LossFunction
-from instep.step.hooks import hooks_for
-from instep.step.losses import CompiledLoss, EagerLoss, Loss, Trained
-from instep.step.optimizers import Optimizers
-from instep.step.precision import Precision
-from instep.step.step import Step
-from instep.step.two_pass import AnyLoss, TwoPassLoss
 from instep.storage import exporting
-from instep.storage.run_folder import RunFolder
 from instep.tracking.export import export
-from instep.tracking.meter import Meter
-from instep.tracking.metrics_log import MetricsLog, Tracker
-from instep.tracking.monitor import Monitor
-from instep.tracking.results import Results
-from instep.tracking.tensorboard import TensorBoard
-from instep.trainer import checks, lazy, starting
+from instep.tracking.metrics_log import Tracker
+from instep.trainer import checks
+from instep.trainer.assembly import Assembly
 from instep.trainer.handles import Batch, Epoch
-from instep.trainer.loop import Loop
-from instep.trainer.resumability import Resumability
-from instep.trainer.saver import Saver
 from instep.world import World
 
 #: Some of the trainer's optimizers, or None for the default.
@@ -92,6 +69,8 @@ class Trainer:
             acts once, so it can stay in the script.
         start_from: Another run's checkpoint, or that run for its newest. A run that has none of its
             own yet goes on from a copy of it.
+        tune: Time a few faster ways to run the script, and keep those that gain. They change the
+            rounding, and for a small model on a CPU include `capture`, which "eager" leaves out.
     """
 
     def __init__(
@@ -119,97 +98,23 @@ class Trainer:
         keep: int | Keep = 3,
         rewind_to: int | str | None = None,
         start_from: str | os.PathLike[str] | None = None,
+        tune: bool | Literal["eager"] = False,
     ) -> None:
-        checks.check_model(world, model)
-        checks.check_options(world, require_loader(loader), loss_fn, sync, precision, on_nonfinite)
-        if compile and capture:
-            raise UsageError("compile and capture each replace the pass by their own. Choose one.")
-        keep = Keep.of(keep)
-        optimizers = checks.check_optimizers(world, model, optimizer)
-        check_sharded(world, model, optimizers, sync, capture)
-        state, buffers = state or {}, buffers or {}
-        override = [override] if isinstance(override, str) else list(override)
-        check_rules(model, buffers)
-        self._precision = mixed = Precision(precision, world.device)
-        lazy.fill(world, model, loss_fn, loader, mixed)
-        settings = checks.settings(world, loader, optimizers, sync, precision, state)
-        facts = settings | checks.config_facts(config or {}) | checks.model_facts(model)
-        free_to_change: dict[str, Any] = {"capture": capture, "checkpoint_every": checkpoint_every}
-        free_to_change |= {"whether there is a run_dir": run_dir is not None, "keep": keep}
-        free_to_change |= {"rewind_to": rewind_to, "whether to start_from": start_from is not None}
-        world.group.require_same("Trainer", facts | free_to_change | {"buffers": buffers})
-
-        self.world, self.model, self.loader = world, model, loader
-        self._loss_fn = loss_fn
-        schedule = SaveSchedule(checkpoint_every, also_every=keep.every)
-        user_state, self._best = UserState(world, model, state), Best(world, keep)
-        # A sharded model's exact sum needs the micro-batches to finish in order.
-        in_turn = world.exact and shards.has_shards(model)
-        source = make_source(world, loader, True, 1 + checks.has_batch_norm(model), in_turn)
-        self._folder = folder = RunFolder(world, run_dir)
-        store = make_store(world, folder, keep)
-        trackers = [*trackers, TensorBoard(folder)] if tensorboard else trackers
-        self._log = log = MetricsLog(world, folder, trackers if world.is_main else ())
-        self._meter = meter = Meter(world)
-        self._results = results = Results(world, model, folder, log, meter)
-        self._held = held = ReplicaState(model, optimizers, mixed, buffers)
-        self._strategy = strategy = make_strategy(sync, world, held, log.add_means)
-        self._optimizers = Optimizers(model, optimizers, strategy)
-        self._requests = requests = Requests(world, strategy, schedule, store)
-
-        def make_loss(trained: Trained) -> Loss:
-            one_pass: Loss = (CompiledLoss if compile else EagerLoss)(trained, mixed)
-            if capture:
-                one_pass = CapturedLoss(world, trained, mixed)
-            return AnyLoss(one_pass, TwoPassLoss(world, strategy.replica, trained, mixed, compile))
-
-        carried = CarriedState(
-            world, split_is_fixed=loader.micro_batch is not None and loader.sizes is None
+        made = Assembly(
+            *(world, model, optimizer, loss_fn, loader, sync, state or {}, run_dir),
+            *(checkpoint_every, precision, compile, on_nonfinite, capture, config or {}),
+            *(tensorboard, trackers, progress, buffers or {}),
+            override=[override] if isinstance(override, str) else list(override),
+            keep=Keep.of(keep),
+            rewind_to=rewind_to,
+            start_from=start_from,
+            tune=tune,
         )
-        hooks = [carried, *hooks_for(world, strategy.replica, model)]
-        self._step = step = Step(
-            world,
-            self._optimizers,
-            make_loss,
-            hooks,
-            buffers,
-            mixed,
-            strategy,
-            requests,
-            log,
-            meter,
-            on_nonfinite == "skip",
-        )
-        # The log is late because its load writes, which must wait until the rest has been accepted.
-        fixed = Settings(world, facts, "config" in override, results.record_override)
-        parts: list[Part] = [fixed, strategy, step, carried, source, user_state]
-        parts += [RngState(world.device), self._best]
-        parts += [Hyperparameters(world, optimizers, state, override, results.record_override)]
-        parts += [results, meter, log]
-        selectors: list[Selector] = [fixed, strategy, step, carried, source, user_state, self._best]
-        monitor = Monitor(world, folder, log, meter, progress)
-        resumability = Resumability(world, model, optimizers, state)
-        saver = Saver(
-            world,
-            folder,
-            store,
-            parts,
-            selectors,
-            self._best,
-            step,
-            requests,
-            monitor,
-            resumability,
-        )
-        self._loop = Loop(
-            world, loader, source, step, strategy, requests, folder, saver, monitor, results
-        )
-        starting.choose_checkpoint(world, folder, fixed, rewind_to, start_from)
-        resumed = self._loop.resume()
-        description = {"settings": settings, "config": dict(config or {})}
-        results.describe_run(description, resumed, step.count)
-        for note in checks.notes(world, model, loader, sync):
-            world.note(note)
+        self.world, self.model, self.loader, self._loss_fn = world, model, loader, loss_fn
+        self._step, self._loop, self._optimizers = made.step, made.loop, made.optimizers
+        self._strategy, self._held, self._precision = made.strategy, made.held, made.mixed
+        self._folder, self._log, self._meter = made.folder, made.log, made.meter
+        self._results, self._best, self._requests = made.results, made.best, made.requests
 
     @property
     def steps(self) -> int:
@@ -311,7 +216,7 @@ class Trainer:
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""
-        self._record(checks.loggable(values))
+        self._record(checks.loggable(values, reads_later=True))
 
     def set_metrics(self, **values: Any) -> None:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
@@ -367,7 +272,7 @@ class Trainer:
         paused, cancelled = self._meter.paused("evaluating"), self._requests.cancelled_on_error()
         # Each replica has a moving average of its own.
         may_differ = self._strategy.replica.size < self.world.size
-        with paused, cancelled, self._strategy.averaged(call):
+        with stage(call), paused, cancelled, self._strategy.averaged(call):
             evaluated = self.model if model is None else model
             yield Evaluation(self.world, evaluated, self._precision.autocast, may_differ)
 

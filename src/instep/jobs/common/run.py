@@ -31,7 +31,7 @@ class Run:
         self.world = instep.init(options.seed, exact=options.exact, device=options.device)
         self.folder = self.world.broadcast(options.out or options.new_folder)
         self.files = instep.SavedRun(self.folder)
-        if self.world.device.type == "cuda" and not options.exact:
+        if self.world.device.type != "cpu" and not options.exact:
             torch.backends.cudnn.benchmark = True
             most_at_once = None
 

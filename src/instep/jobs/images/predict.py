@@ -60,7 +60,7 @@ def _damaged(run_dir: str | Path, cause: str) -> "instep.CheckpointError":
 def predict(run_dir: str | Path, places: Sequence[Path]) -> Iterator[Prediction | instep.DataError]:
     """An error stands for each file that cannot be read."""
     classifier, model = load(run_dir)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     model.to(device)
     listed = ((files_under(p) if p.is_dir() else [str(p)], p.is_dir()) for p in places)
     files = ((path, in_a_folder) for paths, in_a_folder in listed for path in paths)

@@ -38,8 +38,7 @@ def _unsupported(
 ) -> Iterator[str]:
     if not isinstance(sync, AllReduce):
         yield f"{type(sync).__name__}, whose replicas each hold a whole model"
-    if sync.compress:
-        yield "compress"
+    yield from (name for name in ("compress", "dtype") if getattr(sync, name, None))
     if capture:
         yield "capture"
     for optimizer in optimizers:

@@ -5,7 +5,6 @@ the buffers and the parameters that are not sharded go through a flat reducer as
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -21,7 +20,7 @@ from instep.means import Values
 from instep.parallel.accumulator import FlatAccumulator
 from instep.parallel.flat import flat_dtype
 from instep.parallel.flat_reducers import FlatReducer
-from instep.parallel.reducer import Empty, PassId, Totals
+from instep.parallel.reducer import Empty, PassEnd, Totals
 from instep.parallel.sharded import guards
 from instep.parallel.sharded.sums import RunningSum, ShardSum, TreeSum
 from instep.parallel.sharded.units import Unit
@@ -114,7 +113,6 @@ class ShardedReducer:
 
     def _assign(self, flat: Iterator[Any]) -> Iterator[tuple[MicroBatch, "_Accumulator"]]:
         for micro_batch, into in flat:
-            into.on_bucket = None  # Two channels at work at once could wait for each other.
             accumulator = _Accumulator(self, into, micro_batch.number, self._exact)
             yield micro_batch, accumulator
             accumulator.send_the_rest()
@@ -134,20 +132,21 @@ class ShardedReducer:
             )
             channel.scatter(bucket.sum.total, senders, fill, take)
 
-    def reduce(self, pass_id: PassId, requests: int, checksum: int, failed: bool) -> Totals:
-        self.exchange.close(failed)
+    def reduce(self, end: PassEnd) -> Totals:
+        self.exchange.close(end.failed)
         for bucket in self.buckets.values():
             bucket.sum.end()
             if (across := bucket.unit.mesh.across) and not self._exact:
                 across.channel().sum(bucket.sum.total)
-        if not failed:
+        if not end.failed:
             marks = torch.tensor(self.used, dtype=self._marks.dtype).to(self._marks.device)
             for bucket in self.buckets.values():
                 marks[-1] += bucket.sum.total.sum() * 0
             self._flat.add_to_total([marks])
-        return self._flat.reduce(pass_id, requests, checksum, failed)
+        # The marks say which gradients there are. A step of this size does not notice one wait.
+        return self._flat.reduce(end._replace(reads_now=True))
 
-    def set_gradients(self, scale: float) -> None:
+    def set_gradients(self, scale: float | torch.Tensor) -> None:
         self._flat.set_gradients(scale)
         assert self._marks.grad is not None
         used = self._marks.grad.tolist()
@@ -183,8 +182,7 @@ class _Accumulator:
         self._held: dict[_Bucket, dict[int, torch.Tensor]] = {bucket: {} for bucket in buckets}
         self._awaited = {bucket: set(bucket.shards) for bucket in buckets}
 
-    @contextmanager
-    def collecting(self, empty: Empty) -> Iterator[None]:
+    def collect(self, backward: Callable[[], None], empty: Empty) -> None:
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, index, empty))
             for bucket in self._held
@@ -193,8 +191,7 @@ class _Accumulator:
         exchange = self._reducer.exchange
         exchange.is_backward = True
         try:
-            with self._flat.collecting(empty):
-                yield
+            self._flat.collect(backward, empty)
             guards.check_after_backward([s for b in self._held for s in b.shards.values()])
         finally:
             exchange.is_backward = False

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from instep import shards
 from instep.device import widest_float
 from instep.parallel.all_reduce import AllReduceStrategy
+from instep.parallel.backlog import Backlog
 from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
@@ -25,8 +26,10 @@ from instep.world import World
 
 
 class ShardedStrategy(AllReduceStrategy):
-    def __init__(self, world: World, state: ReplicaState, on_sums: OnSums) -> None:
-        super().__init__(world, state, on_sums, compress=None)
+    def __init__(
+        self, world: World, state: ReplicaState, on_sums: OnSums, backlog: Backlog
+    ) -> None:
+        super().__init__(world, state, on_sums, backlog, compress=None, dtype=None)
         self._roots = roots_in(state.model)
         self._units = units_in(state.model)
         self._unit_of: dict[torch.Tensor, Unit] = {
@@ -38,7 +41,8 @@ class ShardedStrategy(AllReduceStrategy):
             layout = Layout(whole, *buffers, self._state.sparse_parameters())
             if self._exact:
                 return TreeReducer(self.replica, layout, interleaved=True)
-            return BucketReducer(self.replica, layout)
+            # A bucket and a unit on their way at once could wait for each other.
+            return BucketReducer(self.replica, layout, may_overlap=False)
 
         self._state.note_trained(parameters)
         return ShardedReducer(

@@ -1,0 +1,97 @@
+"""Faster ways to run some of torch's CPU operators.
+
+Pooling in torch's usual layout works on one number at a time, and in channels-last layout on many
+channels at once. Both make the same comparisons and additions in the same order, so going through
+the other layout changes no bit.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from instep import internals
+
+_LAST = torch.channels_last
+# Below these, changing the layout costs more than it saves.
+_LEAST_ELEMENTS, _LEAST_PLANES, _LEAST_WINDOW = 1 << 14, 8, 9
+# Below this many multiplications, calling oneDNN does.
+_LEAST_PRODUCT = 1 << 23
+
+
+@cache
+def pool_faster() -> object:
+    """For the rest of the process."""
+    kernels: dict[str, Any] = {"max_pool2d_with_indices": _max_pool, "avg_pool2d": _avg_pool}
+    return internals.replace_cpu_kernels(kernels | {"avg_pool2d_backward": _avg_pool_backward})
+
+
+def _as_channels(images: torch.Tensor) -> torch.Tensor:
+    """Planes are pooled one by one, so images of few channels can count as one of many."""
+    if images.shape[1] < _LEAST_PLANES:
+        images = images.reshape(1, -1, *images.shape[2:])
+    return images.contiguous(memory_format=_LAST)
+
+
+def _as_given(result: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
+    shape = (*images.shape[:2], *result.shape[2:])
+    (out := result.new_empty(shape)).view(result.shape).copy_(result)
+    return out
+
+
+def _gains(images: torch.Tensor) -> bool:
+    if images.ndim != 4 or images.dtype != torch.float32 or images.numel() < _LEAST_ELEMENTS:
+        return False
+    is_planar = images.is_contiguous() and not images.is_contiguous(memory_format=_LAST)
+    return is_planar and images.shape[0] * images.shape[1] >= _LEAST_PLANES
+
+
+def _max_pool(usual: Any, images: torch.Tensor, *options: Any) -> Any:
+    if not _gains(images):
+        return usual(images, *options)
+    values, indices = usual(_as_channels(images), *options)
+    return _as_given(values, images), _as_given(indices, images)
+
+
+def _avg_pool(usual: Any, images: torch.Tensor, window: list[int], *options: Any) -> Any:
+    if not _gains(images) or window[0] * window[-1] < _LEAST_WINDOW:
+        return usual(images, window, *options)
+    return _as_given(usual(_as_channels(images), window, *options), images)
+
+
+def _avg_pool_backward(
+    usual: Any, gradient: torch.Tensor, images: torch.Tensor, window: list[int], *options: Any
+) -> Any:
+    if not _gains(images) or window[0] * window[-1] < _LEAST_WINDOW:
+        return usual(gradient, images, window, *options)
+    gradient = _as_channels(gradient)
+    like = torch.empty(
+        (*gradient.shape[:2], *images.shape[2:]),
+        memory_format=_LAST,
+        device="cpu",
+        dtype=images.dtype,
+    )
+    return _as_given(usual(gradient, like, window, *options), images)
+
+
+def multiply_through_onednn() -> object:
+    """For as long as the result is held. It rounds otherwise, and is faster on some processors."""
+    return internals.replace_cpu_kernels({"mm": _mm, "addmm": _addmm})
+
+
+def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
+    is_product = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+    return (
+        is_product and a.dtype == b.dtype == torch.float32 and len(a) * b.numel() >= _LEAST_PRODUCT
+    )
+
+
+def _mm(usual: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return internals.onednn_linear(a, b.t(), None) if _is_large(a, b) else usual(a, b)
+
+
+def _addmm(usual: Any, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> Any:
+    is_bias = bias.shape == b.shape[1:] and bias.dtype == b.dtype and not factors
+    if is_bias and _is_large(a, b):
+        return internals.onednn_linear(a, b.t(), bias.contiguous())
+    return usual(bias, a, b, **factors)
