@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-cluster lint bench
+.PHONY: demo test test-slow test-cluster lint bench gpu
 
 # On the CPU, since two workers would need two GPUs.
 demo: $(VENV)/.demo
@@ -29,6 +29,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.large step
+
+# With the Python that has torch: a rented machine has its own, and perhaps no network.
+gpu:
+	PYTHONPATH=$(CURDIR)/src $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

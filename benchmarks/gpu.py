@@ -1,13 +1,14 @@
-"""One GPU: the jobs' set-up beside a plain loop, and one tuned by hand.
+"""On GPUs: instep beside a plain loop and one tuned by hand, which on several GPUs use DDP.
 
-    python -m benchmarks.gpu [--jobs mnist] [--rounds 5]
+    instep run -m benchmarks.gpu [--jobs mnist] [--rounds 5]
 
-The contenders take turns, a block of steps each. `--device cpu` only tries the script out.
+The contenders take turns, a block of steps each. `make gpu` runs it. With `--stand-in` it runs tiny
+forms on the tests' stand-in device, whose times mean nothing.
 """
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,103 +16,125 @@ from statistics import median
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import instep
 from benchmarks.contenders import Training
 from benchmarks.peers import loss_of, ratio
-from benchmarks.workloads import LR, WORKLOADS, PerSample, Workload
+from benchmarks.workloads import WORKLOADS, PerSample, Workload
+from instep.device import synchronize
+from tests import stand_in
 
-#: The jobs' own global batches.
+#: The jobs' own batches, and GPT-2's smallest shape.
 JOBS = {
-    "cifar10": replace(WORKLOADS["cifar10"], batch=8, steps=256),
-    "mnist": replace(WORKLOADS["mnist"], batch=32, steps=256),
-    "inception": replace(WORKLOADS["inception"], batch=128, rows=1024, steps=8),
+    "cifar10": replace(WORKLOADS["cifar10"], batch=8, steps=128),
+    "mnist": replace(WORKLOADS["mnist"], batch=32, steps=128),
+    "inception": replace(WORKLOADS["inception"], batch=128, rows=512, steps=4),
+    "gpt": replace(WORKLOADS["gpt"], shape=(1024,), batch=8, steps=6, gpt=(12, 768, 12, 25_000)),
 }
+TINY = {
+    "cifar10": replace(JOBS["cifar10"], steps=2, rows=64),
+    "gpt": replace(JOBS["gpt"], shape=(8,), rows=16, steps=2, gpt=(1, 32, 2, 80)),
+}
+IN_BF16 = ("inception", "gpt")
+Maker = Callable[[Workload, instep.World], Training]
+
+
+def _loop(work: Workload, world: instep.World, model, optimizer, batches, bf16) -> Iterator[None]:
+    wrapped = DistributedDataParallel(model) if world.size > 1 else model
+    while True:
+        for batch in batches():
+            optimizer.zero_grad()
+            with torch.autocast(world.device.type, torch.bfloat16, bf16):
+                loss = work.loss_fn(wrapped, [tensor.to(world.device) for tensor in batch])
+            loss.backward()
+            optimizer.step()
+            yield
 
 
 def plain(work: Workload, world: instep.World) -> Training:
+    """With a DataLoader, and in fp32 but for the GPT."""
     model = work.model().to(world.device)
-    optimizer = torch.optim.SGD(model.parameters(), LR, work.momentum)
-    loader = DataLoader(PerSample(*work.tensors()), work.batch, shuffle=True)
-
-    def steps() -> Iterator[None]:
-        while True:
-            for batch in loader:
-                optimizer.zero_grad()
-                work.loss_fn(model, [tensor.to(world.device) for tensor in batch]).backward()
-                optimizer.step()
-                yield
-
-    return model, steps()
-
-
-def _tuned_parts(work: Workload, world: instep.World) -> tuple[nn.Module, torch.optim.SGD]:
-    model = work.model().to(world.device, memory_format=torch.channels_last)
-    return model, torch.optim.SGD(model.parameters(), LR, work.momentum, fused=True)
+    batches = partial(DataLoader, PerSample(*work.tensors()), work.batch, shuffle=True)
+    return model, _loop(work, world, model, work.optimizer(model), batches, work.name == "gpt")
 
 
 def tuned(work: Workload, world: instep.World) -> Training:
-    """Resident tensors, a fused optimizer, channels-last, and for inception bf16."""
-    model, optimizer = _tuned_parts(work, world)
+    """Resident tensors, a fused optimizer, channels-last, and for the large models bf16."""
+    model = work.model().to(world.device, memory_format=torch.channels_last)
     tensors = [tensor.to(world.device) for tensor in work.tensors()]
 
-    def steps() -> Iterator[None]:
-        while True:
-            for rows in torch.randperm(work.rows, device=world.device).split(work.batch):
-                optimizer.zero_grad()
-                with torch.autocast(world.device.type, torch.bfloat16, work.name == "inception"):
-                    loss = work.loss_fn(model, [tensor[rows] for tensor in tensors])
-                loss.backward()
-                optimizer.step()
-                yield
+    def batches() -> Iterator[list[torch.Tensor]]:
+        for rows in torch.randperm(work.rows, device=world.device).split(work.batch):
+            yield [tensor[rows] for tensor in tensors]
 
-    return model, steps()
+    optimizer = work.optimizer(model, fused=True)
+    return model, _loop(work, world, model, optimizer, batches, work.name in IN_BF16)
 
 
-def ours(work: Workload, world: instep.World, capture: bool) -> Training:
-    model, optimizer = _tuned_parts(work, world)
-    loader = instep.Loader(TensorDataset(*work.tensors()), work.batch, shuffle=True)
-    options = {"precision": "bf16" if work.name == "inception" else "fp32", "capture": capture}
+def ours(work: Workload, world: instep.World, resident: bool = False, **options: bool) -> Training:
+    model: nn.Module = work.model().to(world.device)
+    data = (torch.utils.data.TensorDataset if resident else PerSample)(*work.tensors())
+    loader = instep.Loader(data, work.batch * world.size, micro_batch=work.batch, shuffle=True)
+    precision = "bf16" if work.name in IN_BF16 else "fp32"
     trainer = instep.Trainer(
-        world, model, optimizer, work.loss_fn, loader, progress=False, **options
+        world,
+        model,
+        work.optimizer(model),
+        work.loss_fn,
+        loader,
+        precision=precision,
+        progress=False,
+        **options,
     )
-    return model, (trainer.step(batch) for epoch in trainer.epochs(10**6) for batch in epoch)
+    return model, map(trainer.step, trainer.batches(10**9))
 
 
-def race(work: Workload, world: instep.World, rounds: int) -> None:
-    makers = {"plain": plain, "tuned": tuned, "instep": partial(ours, capture=False)}
-    if work.name != "inception":
-        makers["instep, captured"] = partial(ours, capture=True)
-    running = {name: make(work, world) for name, make in makers.items()}
+def contenders(work: Workload) -> dict[str, Maker]:
+    makers: dict[str, Maker] = {"plain": plain, "tuned": tuned, "script": ours}
+    makers["tensors and tune"] = partial(ours, resident=True, tune=True)
+    if work.name == "gpt":
+        makers["script, exact"] = ours
+    elif work.name not in IN_BF16:
+        makers["tensors, tune and capture"] = partial(ours, resident=True, tune=True, capture=True)
+    return makers
+
+
+def race(work: Workload, rounds: int) -> None:
+    def set_up(name: str) -> instep.World:
+        world = instep.init(exact="exact" in name)
+        torch.backends.cudnn.benchmark = "tune" in name
+        return world
+
+    running = {name: make(work, set_up(name)) for name, make in contenders(work).items()}
     times: dict[str, list[float]] = {name: [] for name in running}
-    for turn in range(rounds + 1):
+    for turn in range(-2, rounds):  # Two rounds warm up, and have instep's first checks.
         for name, (_, steps) in running.items():
-            torch.backends.cudnn.benchmark = name != "plain"
-            began = time.perf_counter()
-            list(islice(steps, work.steps))
-            if world.device.type == "cuda":
-                torch.cuda.synchronize()
-            if turn:  # The first round warms up.
-                times[name].append((time.perf_counter() - began) / work.steps * 1e3)
-    few = replace(work, batch=4, rows=min(work.rows, 8192))
+            world, began = set_up(name), time.perf_counter()
+            for _ in islice(steps, work.steps):
+                pass
+            synchronize(world.device)
+            times[name] += [(time.perf_counter() - began) / work.steps * 1e3] * (turn >= 0)
+    few = replace(work, batch=2, rows=min(work.rows, 1024 if work.name not in IN_BF16 else 64))
+    before, label = loss_of(few, work.model()), f"{work.name} on {world.size}"
     for name, (model, _) in running.items():
-        assert loss_of(few, model.cpu()) < 0.95 * loss_of(few, work.model()), f"{name}: no learning"
+        (on_cpu := work.model()).load_state_dict(model.state_dict())
+        learned = "yes" if loss_of(few, on_cpu) < before else "**no**"
         against = " | ".join(ratio(times, (slow,), name) for slow in ("plain", "tuned"))
-        print(f"| {work.name} | {name} | {median(times[name]):.2f} | {against} |")
+        world.print(f"| {label}: {name} | {median(times[name]):.2f} ms | {against} | {learned} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--stand-in", action="store_true")
     args = parser.parse_args()
-    world = instep.init(device=args.device)
-    print(world.arithmetic())
-    print("| Job | Loop | ms a step | Against plain | Against tuned |\n" + "| --- " * 5 + "|")
-    for job in args.jobs:
-        race(JOBS[job], world, args.rounds)
+    if args.stand_in:
+        stand_in.install()
+    for work in TINY.values() if args.stand_in else map(JOBS.get, args.jobs):
+        race(work, 1 if args.stand_in else args.rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from instep.launcher import server
-from tests import exact_model, warm
+from tests import devices, exact_model, warm
 from tests.processes import on_all
 
 settings.register_profile(
@@ -18,11 +18,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-# The tests compare with references on the CPU. Those for GPUs ask for them again.
-os.environ["INSTEP_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The tests compare with references on the CPU, and take a GPU only where they are told to.
+if not devices.is_real():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Each worker would otherwise import these again, to unpickle a test's function.
 server._START = f"import hypothesis, pytest, importlib.metadata; {server._START}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """On a device only the tests that suit one run, on up to two workers, and by one transport."""
+
+    def suits(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        is_marked = item.get_closest_marker("any_device") and not item.get_closest_marker(
+            "cpu_only"
+        )
+        return is_marked and given.get("workers", 1) <= 2 and given.get("transport") != "gloo"
+
+    if os.environ.get(devices.VARIABLE):
+        config.hook.pytest_deselected(items=[item for item in items if not suits(item)])
+        items[:] = filter(suits, items)
 
 
 @pytest.fixture(params=["shared memory", "gloo"])

@@ -17,6 +17,10 @@ VARIABLE = "INSTEP_TEST_DEVICE"
 _check_model, _start_evaluation = checks.check_model, evaluation.Evaluation.__init__
 
 
+def is_real():
+    return not os.environ.get(VARIABLE, stand_in.NAME).startswith(stand_in.NAME)
+
+
 def init(**options):
     if not (name := os.environ.get(VARIABLE)):
         return instep.init(**options)
@@ -26,11 +30,15 @@ def init(**options):
         name = f"{name.partition(':')[0]}:0"
     world = instep.init(**{"device": name} | options)
 
+    def moved(model):
+        tensors = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
+        return model.to(world.device) if any(getattr(t, "is_cpu", 0) for t in tensors) else model
+
     def check_model(given, model):
-        _check_model(given, model.to(world.device) if hasattr(model, "to") else model)
+        _check_model(given, moved(model))
 
     def start_evaluation(self, given, model, *rest):
-        _start_evaluation(self, given, model.to(world.device), *rest)
+        _start_evaluation(self, given, moved(model), *rest)
 
     checks.check_model, evaluation.Evaluation.__init__ = check_model, start_evaluation
     return world

@@ -57,7 +57,9 @@ def _on_device(tensor):
 def _on_cpu(tensor):
     """The same memory, for as long as `tensor` lives."""
     storage, cpu = tensor.untyped_storage(), torch.device("cpu")
-    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), cpu, storage.nbytes())
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), cpu, storage.nbytes()
+    )
     shape = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype, device=cpu).set_(memory, *shape)
 
@@ -96,9 +98,14 @@ def _run(operator, *args, **kwargs):
             return _on_device(value)
         if (original := given[id(value)][1]).shape != value.shape:  # An `out` that was resized.
             original.set_(_on_device(value))
+        elif value.data_ptr() != original.data_ptr():
+            _copy(value, original, non_blocking=True)
         return original
 
     args, kwargs = [unwrap(a) for a in args], {k: unwrap(v) for k, v in kwargs.items()}
+    if "out" in kwargs and id(kwargs["out"]) in given:  # A kernel may resize it on the way.
+        original, kwargs["out"] = given[id(kwargs["out"])][1], kwargs["out"].clone()
+        given[id(kwargs["out"])] = kwargs["out"], original
     if _WAITING_TAGS.intersection(operator.tags) and not is_indexing:
         _wait()
     if torch.Tag.nondeterministic_seeded not in operator.tags:
@@ -220,6 +227,8 @@ def install(shared=False):
         return
     _setup_privateuseone_for_python_backend(NAME, _Module(shared))
     torch.autograd.set_multithreading_enabled(False)
+    # A module keeps its parameter objects on the way to a GPU. For this device it must be told to.
+    torch.__future__.set_swap_module_params_on_conversion(True)
     every, aten, c10d = (torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d"))
     _libraries.extend([every, aten, c10d])
     every.fallback(_run, _KEY)
@@ -237,6 +246,6 @@ def install(shared=False):
         aten.impl(name, kernel, f"Autocast{_KEY}")
     dist.Backend.register_backend(f"{NAME}_ccl", _gloo, devices=[NAME, "cpu"])
     with warnings.catch_warnings(action="ignore"):
-        for name in ("allreduce_", "_allgather_base_", "broadcast_", "send", "recv_"):
+        for name in ("allreduce_", "_allgather_base_", "allgather_", "broadcast_", "send", "recv_"):
             operator = getattr(torch.ops.c10d, name).default
             c10d.impl(name, partial(_collective, operator), _KEY, allow_override=True)

@@ -1,7 +1,7 @@
 import pytest
 
 import instep
-from instep.doctor import examine, recommend
+from instep.doctor.examine import examine, recommend
 from tests.processes import INSTEP, Running, free_port, run, under
 
 
@@ -10,6 +10,7 @@ def test_under_another_launcher():
     output = run(*under("openmpi", 2, "-m", "instep", "doctor"))
     assert "2 workers on 1 host, launcher: openmpi" in output
     assert "through shared memory: correct" in output and "Nothing needs setting" in output
+    assert "off one CPU process after 10 steps" in output and "as fast as with DDP" in output
 
 
 @pytest.mark.slow

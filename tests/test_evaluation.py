@@ -11,7 +11,7 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import OneByOne, cross_entropy, mlp, points, sgd, sizes
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 
 
 def metrics(model, batch):

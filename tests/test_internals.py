@@ -6,8 +6,10 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
+import instep
 from instep import internals
-from tests.reference import cross_entropy, mlp, points
+from tests.processes import on_all
+from tests.reference import cross_entropy, mlp, points, sgd, train
 
 
 def weights_after(step, dtype, **settings):
@@ -99,3 +101,31 @@ def test_a_graph_shows_what_it_saved_but_never_runs_a_checkpointed_function_agai
 def test_a_tensors_version_rises_with_a_change_in_place():
     before = internals.version(tensor := torch.ones(1))
     assert internals.version(tensor.add_(1)) > before
+
+
+def test_the_profiler_shows_the_stages():
+    def work(world):
+        model, loader = mlp(), instep.Loader(points(8), 4)
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, run_dir="run")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            train(trainer)
+            trainer.evaluate(lambda *given: {"loss": cross_entropy(*given)}, loader)
+        return {each.key for each in profile.key_averages() if each.key.startswith("instep: ")}
+
+    stages = ("load", "forward", "backward", "reduce", "update", "save", "evaluate")
+    assert on_all(1, work) == [{f"instep: {name}" for name in stages}]
+
+
+def test_fused_sgd_takes_a_parameter_that_joins_later():
+    def weights(step, fused):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, fused=fused)
+        for number in range(3):
+            model[0].requires_grad_(number > 0)
+            optimizer.zero_grad()
+            cross_entropy(model, points(8)[:]).backward()
+            step(optimizer)
+        return model.state_dict()
+
+    expected = weights(torch.optim.SGD.step, False)
+    torch.testing.assert_close(weights(internals.optimizer_step, True), expected)

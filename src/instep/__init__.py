@@ -70,10 +70,10 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 
+__version__ = "0.1.0"
+
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("instep")
     if name not in _HOMES:
         raise AttributeError(f"module 'instep' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"instep.{_HOMES[name]}"), name)

@@ -151,7 +151,9 @@ class Readback:
     """A tensor's values as they are now, on their way to the host. Only `value` waits."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._copy = tensor.detach().to(CPU, non_blocking=True, copy=True)
+        is_pinned = pins_memory(tensor.device)
+        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=is_pinned)
+        self._copy.copy_(tensor.detach(), non_blocking=True)
         self.mark = Mark(tensor.device)
 
     def value(self) -> Any:

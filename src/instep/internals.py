@@ -1,6 +1,6 @@
 """Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
 
-A test fails when torch changes one. The shortcuts for SGD and Adam have a public fallback.
+A test fails when torch changes one. The shortcut for SGD has a public fallback.
 """
 
 import sys
@@ -130,7 +130,7 @@ def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
 
 def optimizer_step(optimizer: Optimizer) -> None:
     """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
-    if not (type(optimizer) is SGD and has_plain_step(optimizer) and _step_sgd(optimizer)):
+    if not (type(optimizer) is SGD and _has_plain_step(optimizer) and _step_sgd(optimizer)):
         groups = _partly_new_groups(optimizer) if type(optimizer) is SGD else []
         for group in groups:
             group["fused"] = False
@@ -151,11 +151,7 @@ def _partly_new_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups if group["fused"] and is_partly_new(group)]
 
 
-def note_step(optimizer: Optimizer) -> None:
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
-
-
-def has_plain_step(optimizer: Optimizer) -> bool:
+def _has_plain_step(optimizer: Optimizer) -> bool:
     """Whether nothing but its class's own `step` would run."""
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
     # A registry of hooks that torch has renamed counts as not empty.
@@ -197,5 +193,5 @@ def _step_sgd(optimizer: Optimizer) -> bool:
                 torch._foreach_mul_(velocities, group["momentum"])
                 torch._foreach_add_(velocities, gradients)
             torch._foreach_add_(parameters, velocities or gradients, alpha=-group["lr"])
-    note_step(optimizer)
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
     return True

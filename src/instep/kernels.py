@@ -14,7 +14,7 @@ from instep import internals
 
 _LAST = torch.channels_last
 # Below these, changing the layout costs more than it saves.
-_LEAST_ELEMENTS, _LEAST_PLANES, _LEAST_WINDOW = 1 << 14, 8, 9
+_LEAST_ELEMENTS, _LEAST_PLANES, _LEAST_WINDOW = 1 << 15, 8, 9
 # Below this many multiplications, calling oneDNN does.
 _LEAST_PRODUCT = 1 << 23
 

@@ -71,6 +71,26 @@ class ForkedRng:
         set_bit_generator(self._numpy)
 
 
+class ForkedOnSeeding(ForkedRng):
+    """For a block that draws nothing before it seeds, and that may do neither."""
+
+    _is_forked = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def seed(self, *key: int | str) -> None:
+        if not self._is_forked:
+            super().__enter__()
+            self._is_forked = True
+        super().seed(*key)
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_forked:
+            self._is_forked = False
+            super().__exit__()
+
+
 class SampleSeeds:
     """Loads each sample under seeds of its own. Use it within `ForkedRng`.
 

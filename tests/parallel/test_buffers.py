@@ -8,7 +8,7 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import assert_close, cross_entropy, in_order, mlp, points, sgd, train
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 
 
 class Observer(nn.Module):

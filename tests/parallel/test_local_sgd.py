@@ -22,7 +22,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 DATA = points(47)
 
 

@@ -10,7 +10,7 @@ from tests.processes import error_on, on_all, rows
 from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sizes, train
 from tests.trials import Trial, momentum
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 DATA = points(36)
 
 
@@ -22,7 +22,7 @@ class Unpicklable(ArithmeticError):
 def failing_on(row, error):
     def loss_fn(model, batch):
         loss = cross_entropy(model, batch)
-        if (batch[0] == DATA.tensors[0][row]).all(1).any():
+        if (batch[0].cpu() == DATA.tensors[0][row]).all(1).any():
             raise error()
         return loss
 

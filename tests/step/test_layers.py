@@ -14,7 +14,7 @@ from tests.processes import error_on, on_all, outcome, summary
 from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
 from tests.trials import Trial
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 
 
 def seeded(make):
@@ -171,6 +171,7 @@ def sparse_adam(model):
     return torch.optim.SparseAdam(list(model.parameters()), 0.01)
 
 
+@pytest.mark.cpu_only
 @sizes
 def test_a_sparse_embedding_sends_only_the_rows_that_it_touched(workers, monkeypatch):
     monkeypatch.setenv("INSTEP_SHARED_MEMORY", "0")
@@ -181,6 +182,7 @@ def test_a_sparse_embedding_sends_only_the_rows_that_it_touched(workers, monkeyp
     assert summary("run")["bytes_sent"] < 20_000 * 3 * 8 / 2
 
 
+@pytest.mark.cpu_only
 def test_a_sparse_gradient_keeps_exact_modes_bits_and_can_be_clipped():
     def work(world):
         make = seeded(lambda: nn.Embedding(9, 3, sparse=True))
@@ -196,6 +198,7 @@ def test_a_sparse_gradient_keeps_exact_modes_bits_and_can_be_clipped():
     assert len({*on_all(1, work, exact=True), *on_all(3, work, exact=True)}) == 1
 
 
+@pytest.mark.cpu_only
 @sizes
 def test_lazy_modules_are_filled_from_the_first_micro_batch(workers):
     def make():
@@ -210,6 +213,7 @@ def test_lazy_modules_are_filled_from_the_first_micro_batch(workers):
     Trial(make_model=make).assert_right(workers, None, filled)
 
 
+@pytest.mark.cpu_only
 def test_filling_lazy_modules_moves_no_statistic():
     def work(world):
         make = seeded(lambda: nn.Sequential(nn.BatchNorm1d(6), nn.LazyBatchNorm1d()))
@@ -220,7 +224,7 @@ def test_filling_lazy_modules_moves_no_statistic():
 
 
 def centred_over_all_workers(model, batch):
-    total = torch.cat([batch[0].sum(0), torch.tensor([len(batch[0])])])
+    total = torch.cat([batch[0].sum(0), batch[0].new_tensor([len(batch[0])])])
     if dist.is_initialized():
         dist.all_reduce(total)
     return F.cross_entropy(model(batch[0] - total[:6] / total[6]), batch[1])
@@ -254,6 +258,7 @@ def with_carried_state(model, batch):
     return F.cross_entropy(logits, batch[1])
 
 
+@pytest.mark.cpu_only
 def test_carried_state_follows_its_micro_batch_over_resumes_and_sizes():
     trial = Trial(with_carried_state, seeded(Recurrent), points(48))
 

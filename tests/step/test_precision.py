@@ -8,7 +8,7 @@ from instep.step.precision import Precision
 from tests.processes import error_on, on_all, rows
 from tests.reference import cross_entropy, mlp, points, sgd, train
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 DATA = TensorDataset(points(24).tensors[0].float(), points(24).tensors[1])
 
 

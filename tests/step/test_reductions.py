@@ -12,7 +12,7 @@ from tests.processes import error_on, on_all, rows
 from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
 from tests.trials import Trial
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 INPUTS, LABELS = points(30).tensors
 PADDED = TensorDataset(INPUTS, LABELS.masked_fill(torch.arange(30) % 12 < 2, -100))
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 7.0], dtype=torch.float64)
@@ -119,7 +119,7 @@ def test_a_bare_mean_over_some_labels_gets_a_warning_that_names_mean(workers):
 @pytest.mark.parametrize(
     "loss_fn",
     [
-        lambda m, b: F.cross_entropy(m(b[0]), b[1].clamp(min=0), CLASS_WEIGHTS),
+        lambda m, b: F.cross_entropy(m(b[0]), b[1].clamp(min=0), CLASS_WEIGHTS.to(b[1].device)),
         lambda m, b: F.cross_entropy(m(b[0]), b[1], label_smoothing=0.1),
         lambda m, b: each(m, b).sum() / (b[1] >= 0).sum(),
         lambda m, b: each(m, b)[b[1] >= 0].mean(),

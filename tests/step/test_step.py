@@ -1,7 +1,5 @@
 """The weights after training, against a plain one-process loop in float64."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,7 +23,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 
 
 def matches_plain_loop(
@@ -56,6 +54,7 @@ def test_a_data_set_off_the_fast_path(workers):
     matches_plain_loop(workers, mlp, cross_entropy, OneByOne(points(203)), 50)
 
 
+@pytest.mark.cpu_only
 def test_the_transports_are_the_ones_that_they_claim_to_be(transport):
     def work(world):
         return world.group.channel().name
@@ -110,10 +109,10 @@ def test_class_weights_through_mean(workers, transport):
     weights = torch.tensor([0.1, 1.0, 7.0], dtype=torch.float64)
 
     def weighted(model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], weight=weights)
+        return F.cross_entropy(model(batch[0]), batch[1], weight=weights.to(batch[0].device))
 
     def loss_fn(model, batch):
-        return instep.Mean(weighted(model, batch), weights[batch[1]].sum())
+        return instep.Mean(weighted(model, batch), weights.to(batch[1].device)[batch[1]].sum())
 
     matches_plain_loop(workers, mlp, loss_fn, points(37), 12, weighted)
 
@@ -145,6 +144,7 @@ def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, 
     assert torch.equal(trained["unused.weight"], Heads(width).unused.weight)
 
 
+@pytest.mark.cpu_only
 def test_channels_last_tied_frozen_sparse_and_checkpointed_parameters():
     class Mixed(nn.Module):
         def __init__(self):
@@ -172,6 +172,7 @@ def test_channels_last_tied_frozen_sparse_and_checkpointed_parameters():
     )
 
 
+@pytest.mark.cpu_only
 def test_parameters_of_several_types_share_the_buffer():
     class Types(nn.Module):
         def __init__(self):
@@ -228,6 +229,7 @@ def test_a_gans_two_losses_and_optimizers(workers, transport):
     assert [list(row) for row in rows("run")] == [["step", "epoch", "loss", "loss_2"]] * 6
 
 
+@pytest.mark.cpu_only
 @sizes
 def test_clipping_a_schedule_unfreezing_and_a_parameter_outside_the_model(workers):
     data = points(30)

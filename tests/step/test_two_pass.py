@@ -11,7 +11,7 @@ from tests.processes import error_on, on_all, outcome, rows
 from tests.reference import adamw, assert_close, mlp, points, sgd, sizes, train
 from tests.trials import Trial
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 
 
 class Towers(nn.Module):
@@ -28,7 +28,7 @@ def embed(model, batch):
 
 def info_nce(model, rows):
     logits = rows[0] @ rows[1].T * model.scale.exp()
-    targets = torch.arange(len(logits))
+    targets = torch.arange(len(logits), device=logits.device)
     return F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)
 
 
@@ -110,7 +110,7 @@ def test_a_buffer_that_the_loss_changes_moves_once(workers):
     def with_a_queue(model, rows):
         logits = rows[0] @ torch.cat([rows[1], model.queue]).T
         model.queue = torch.cat([model.queue, rows[1].detach()])[-5:]
-        return F.cross_entropy(logits, torch.arange(len(logits)))
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
 
     Trial(instep.GlobalLoss(embed, with_a_queue), make_model).assert_right(workers)
 

@@ -41,6 +41,7 @@ def stopping_at(step, overshoot=0):
     return after_step
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("step", [6, 8], ids=["mid-epoch", "at an epoch's end"])
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2)])
 def test_exact_mode_resumes_at_any_size(step, before, after, unbroken, capfd):
@@ -51,6 +52,7 @@ def test_exact_mode_resumes_at_any_size(step, before, after, unbroken, capfd):
     assert outcome("run") == unbroken()
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("step", [6, 8])
 @pytest.mark.parametrize(
     "sync",
@@ -73,6 +75,7 @@ def test_every_strategy_resumes_bit_for_bit_at_the_same_size(sync, step):
     assert outcome("broken") == outcome("whole")
 
 
+@pytest.mark.any_device
 def test_a_round_goes_on_where_it_was_saved():
     def work(world, stop):
         agreed = []
@@ -138,6 +141,7 @@ def test_a_run_that_finished_early_trains_no_further(unbroken):
     assert contents("run") == before
 
 
+@pytest.mark.any_device
 def test_break_is_a_pause():
     def work(world):
         model, loader = mlp(), instep.Loader(points(20), 4, shuffle=True)
@@ -251,6 +255,7 @@ def test_checkpoints_by_time_follow_worker_0s_clock():
     assert checkpoints() == [*range(1, 11), 10]
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 143), (signal.SIGINT, 130)]
 )
@@ -308,11 +313,13 @@ def with_a_nan(world, **options):
     return model.state_dict()
 
 
+@pytest.mark.any_device
 def test_a_nan_stops_all_workers_and_names_the_step():
     assert "NaN or infinite at step 2 " in error_on(3, with_a_nan, kind=instep.NonFiniteError)
     assert checkpoints() == [1]
 
 
+@pytest.mark.any_device
 def test_a_nan_is_skipped_by_all_workers_and_leaves_no_trace():
     def without_that_batch(world):
         model = nn.Sequential(mlp(), nn.BatchNorm1d(3).double())
@@ -329,6 +336,7 @@ def test_a_nan_is_skipped_by_all_workers_and_leaves_no_trace():
     ]
 
 
+@pytest.mark.any_device
 def test_no_checkpoint_holds_a_nan_weight():
     def spoil(trainer):
         if trainer.steps == 2:
@@ -386,6 +394,7 @@ def test_the_summary_has_the_last_evaluation_even_after_the_loop():
         ]
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
 @pytest.mark.parametrize("layouts", [(0, 1), (1, 0)], ids=["to channels-last", "from it"])
 def test_a_fused_optimizer_resumes_in_another_memory_layout(kind, layouts):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from instep import __version__
 from instep.cli import checkpoints
 from instep.cli.launching import DEVICES, POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
@@ -26,7 +27,7 @@ from instep.verify import command as verifying
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="instep")
+@click.version_option(__version__)
 def instep() -> None:
     """Data-parallel PyTorch training whose result does not depend on the number of workers."""
 
@@ -72,12 +73,12 @@ def _script(script: str, arguments: tuple[str, ...], is_module: bool) -> Script:
 @option("--device", DEVICES, None, "[default: a GPU where there is one]")
 @option("--timeout", POSITIVE, "SECONDS", "The wait for the others.  [default: 60]", default=60)
 def doctor(launch: LaunchFlags, device: str | None, timeout: int) -> None:
-    """Check that the workers can meet and add, and measure the links. Any launcher will do."""
+    """Check that the workers can meet and train, and measure the links. Any launcher will do."""
     start(launch, partial(_examine, device, timeout), device)
 
 
 def _examine(device: str | None, timeout: int) -> None:
-    import_module("instep.doctor").examine(device, timeout)
+    import_module("instep.doctor.examine").examine(device, timeout)
 
 
 @instep.command()

@@ -22,12 +22,10 @@ class Calls:
         #: The device's work before and after the last exchange that it was given.
         self.queued: tuple[Mark, Mark] | None = None
 
-    def __call__(
-        self, name: str, unlimited: bool = False, shared: bool = True, is_waiting: bool = True
-    ) -> "Calls":
+    def __call__(self, name: str, unlimited: bool = False, shared: bool = True) -> "Calls":
         if not self._depth:
             self.current = Call(self.current.ordinal + shared, name, unlimited, shared)
-            self._entered, self._is_waiting = time.perf_counter(), is_waiting
+            self._entered = time.perf_counter()
         return self
 
     def as_reported(self) -> Call:
@@ -52,4 +50,4 @@ class Calls:
             # Probably caused by another worker's death. Let the watchdog name that one first.
             time.sleep(4 * HEARTBEAT)
         self.current = Call(self.current.ordinal)
-        self.seconds += (time.perf_counter() - self._entered) * self._is_waiting
+        self.seconds += time.perf_counter() - self._entered

@@ -6,7 +6,6 @@ from typing import Protocol
 import torch
 
 from instep.comm.brackets import Brackets
-from instep.comm.slots import Slots
 
 Tensors = Sequence[torch.Tensor]
 #: Writes a slice for each member into the rows of its first argument, given the slice's start.
@@ -26,10 +25,6 @@ class Channel(Protocol):
 
     @property
     def bytes_sent(self) -> int: ...
-
-    @property
-    def slots(self) -> Slots | None:
-        """Memory that the members on this host share. It is free while no sum is under way."""
 
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A tensor whose slices this channel adds fastest."""
@@ -61,7 +56,6 @@ class LocalChannel:
     name = "nothing, as there is one worker"
     bytes_sent = 0
     overlaps = False
-    slots = None
 
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.zeros(length, dtype=dtype, device=device)

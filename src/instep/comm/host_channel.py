@@ -19,12 +19,18 @@ from instep.comm.channel import Fill, Take, Tensors
 from instep.comm.network_channel import NetworkChannel
 from instep.comm.queues import WorkQueue
 from instep.comm.shared_memory import HostMemory
-from instep.comm.slots import SLOT_BYTES, Slots
 
+# One worker's room for one chunk: small enough to stay in the cache between write and read.
+_SLOT_BYTES = 1 << 20
 # Up to here a second barrier costs more than adding everything on every worker.
 _SMALL_BYTES = 1 << 19
 # What a worker adds at a time where the tensors themselves are shared: for the cache, or the link.
 _BLOCK_BYTES, _LINK_BLOCK_BYTES = 1 << 19, 16 << 20
+
+
+def slot_bytes(workers: int) -> int:
+    """Two sets, used in turn: a worker may write the next chunk while another reads the last."""
+    return 2 * workers * _SLOT_BYTES
 
 
 class Hosts(NamedTuple):
@@ -52,19 +58,19 @@ class _Split(NamedTuple):
 
 class HostChannel:
     def __init__(
-        self, memory: HostMemory, slots: Slots, queue: WorkQueue, hosts: Hosts | None = None
+        self, memory: HostMemory, slots: mmap.mmap, queue: WorkQueue, hosts: Hosts | None = None
     ) -> None:
         self._memory, self._queue, self._hosts = memory, queue, hosts
         self._index, self._size = memory.index, memory.size
         self.name = f"shared memory and {hosts.network.name}" if hosts else "shared memory"
         self.overlaps = queue.overlaps
-        self.slots = slots
+        self._slots = torch.frombuffer(slots, dtype=torch.uint8).view(2, self._size, _SLOT_BYTES)
         self._members = hosts.members if hosts else [list(range(self._size))]
         self._adders = min(map(len, self._members))
         self._rows = {m: row for host in self._members for row, m in enumerate(host)}
         #: The memory of all workers' tensors from `zeros`, by the address of this one's.
         self._shared: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()
-        self._written = 0
+        self._written = self._turn = 0
         self._small: Any = (None,)
         self._split = lru_cache(maxsize=64)(self._split_by_host)
 
@@ -78,7 +84,9 @@ class HostChannel:
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         room = -(-length * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
         self.wait()
-        memory = self._memory.allocate(room * self._size) if room > SLOT_BYTES else None
+        memory = (
+            self._memory.allocate(room * self._size) if room * self._size > _SMALL_BYTES else None
+        )
         if (self._hosts and not self._hosts.all_agree(memory is not None)) or memory is None:
             return torch.zeros(length, dtype=dtype, device=device)
         mine = torch.frombuffer(memory, dtype=dtype, count=length, offset=room * self._index)
@@ -108,10 +116,10 @@ class HostChannel:
                 rows.narrow(2, int(first.storage_offset()), len(first)), split, len(first)
             )
             return
-        room = SLOT_BYTES // first.itemsize // split.most
+        room = _SLOT_BYTES // first.itemsize // split.most
         for start in range(0, len(first), room):
             chunks = [tensor[start : start + room] for tensor in tensors]
-            rows = self.slots.next(first.dtype, split.most, len(chunks[0]))
+            rows = self._next_slots(first.dtype, split.most, len(chunks[0]))
             torch.stack(chunks, out=rows[self._index, : len(chunks)])
             self._written += (len(chunks) - 1) * chunks[0].nbytes
             self._add_rows(rows, split, len(first))
@@ -146,11 +154,11 @@ class HostChannel:
         """A small model's whole exchange, in NumPy, whose calls cost less than torch's."""
         first = tensors[0]
         if first is not self._small[0] or most != self._small[1]:
-            by_turn = self.slots.by_turn(first.dtype, most, len(first)).numpy()
+            by_turn = self._slots_by_turn(first.dtype, most, len(first)).numpy()
             self._small = first, most, first.numpy(), [list(map(list, turn)) for turn in by_turn]
-        self.slots.turn ^= 1
+        self._turn ^= 1
         _, _, values, turns = self._small
-        rows = turns[self.slots.turn]
+        rows = turns[self._turn]
         rows[self._index][0][:] = values
         for row, tensor in zip(rows[self._index][1:], tensors[1:], strict=False):
             row[:] = tensor.numpy()
@@ -172,6 +180,14 @@ class HostChannel:
         most = 1 + max(term.number for term in terms(brackets))
         return _Split(within[self._hosts.place if self._hosts else 0], across, most)
 
+    def _slots_by_turn(self, dtype: torch.dtype, count: int, length: int) -> torch.Tensor:
+        return self._slots.view(dtype)[:, :, : count * length].unflatten(2, (count, length))
+
+    def _next_slots(self, dtype: torch.dtype, count: int, length: int) -> torch.Tensor:
+        """By worker, room for `count` tensors of that length."""
+        self._turn ^= 1
+        return self._slots_by_turn(dtype, count, length)[self._turn]
+
     def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
         if self._hosts:
             self._hosts.network.all_gather(mine, out)
@@ -179,13 +195,13 @@ class HostChannel:
         sent = mine.view(torch.uint8)
         into = None if out is None else out.view(torch.uint8).view(self._size, -1)
         self._written += len(sent)
-        for start in range(0, len(sent), SLOT_BYTES):
-            part = sent[start : start + SLOT_BYTES]
-            slots = self.slots.next(torch.uint8, 1, len(part))[:, 0]
+        for start in range(0, len(sent), _SLOT_BYTES):
+            part = sent[start : start + _SLOT_BYTES]
+            slots = self._next_slots(torch.uint8, 1, len(part))[:, 0]
             slots[self._index] = part
             self._memory.barrier(len(sent))
             if into is not None:
-                into[:, start : start + SLOT_BYTES] = slots
+                into[:, start : start + _SLOT_BYTES] = slots
 
     def scatter(
         self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
@@ -193,9 +209,9 @@ class HostChannel:
         if self._hosts:
             self._hosts.network.scatter(like, senders, fill, take)
             return
-        room = SLOT_BYTES // like.itemsize // self._size
+        room = _SLOT_BYTES // like.itemsize // self._size
         for start in range(0, len(like), room):
-            boxes = self.slots.next(like.dtype, self._size, min(room, len(like) - start))
+            boxes = self._next_slots(like.dtype, self._size, min(room, len(like) - start))
             if fill:
                 fill(boxes[self._index], start)
                 self._written += boxes[self._index, 1:].nbytes

@@ -29,8 +29,6 @@ class NetworkChannel:
     Sums go through `for_sums` and may run in `queue`. All else goes through `links`.
     """
 
-    slots = None
-
     def __init__(
         self, members: Sequence[int], rank: int, links: Links, for_sums: Links, queue: WorkQueue
     ) -> None:

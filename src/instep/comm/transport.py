@@ -14,11 +14,10 @@ import torch.distributed as dist
 from instep.comm import shared_memory
 from instep.comm.calls import Calls
 from instep.comm.channel import Channel
-from instep.comm.host_channel import HostChannel, Hosts
+from instep.comm.host_channel import HostChannel, Hosts, slot_bytes
 from instep.comm.links import DeviceLinks, Links
 from instep.comm.network_channel import DeviceChannel, NetworkChannel
 from instep.comm.queues import InThread, Postponed, WorkQueue
-from instep.comm.slots import Slots, slot_bytes
 from instep.device import CPU, SideStream
 from instep.hardware import LINUX
 
@@ -99,10 +98,9 @@ class Transport:
         # Polling for a worker that waits for the link would take the backward pass's core.
         polls = self.polls and len(hosts) == 1
         memory = shared_memory.connect(name, place, len(here), all_agree, polls)
-        mapped = memory.allocate(slot_bytes(len(here))) if memory else None
-        if not all_agree(mapped is not None) or memory is None or mapped is None:
+        slots = memory.allocate(slot_bytes(len(here))) if memory else None
+        if not all_agree(slots is not None) or memory is None or slots is None:
             return None
-        slots = Slots(memory, mapped, self.polls)
         if len(hosts) == 1:
             return HostChannel(memory, slots, Postponed())
         on_all = place < min(map(len, hosts))

@@ -23,8 +23,8 @@ class Arrivals:
     order: list[int] | None = field(default_factory=list)
     #: One came twice in a pass, as a layer does that is shared under reentrant checkpointing.
     has_repeated: bool = False
-    #: Then its second gradient may not be added out of turn.
-    is_exact: bool = False
+    #: Exact mode has begun to send early, which would change how its two gradients are added.
+    forbids_repeats: bool = False
 
 
 class FlatAccumulator:
@@ -64,8 +64,14 @@ class FlatAccumulator:
             return
         missing = [set(bucket.parameters) for bucket in self._buckets]
         last, order, seen = len(missing) - 1, self._arrivals.order, set()
+        watches_all = order is not None or self._arrivals.forbids_repeats
 
         def arrived(number: int, index: int, _: torch.Tensor) -> None:
+            if index in seen and self._arrivals.forbids_repeats:
+                raise UsageError(
+                    "A parameter got a second gradient in one backward pass, as a shared layer "
+                    "does under reentrant checkpointing. For exact mode, pass use_reentrant=False."
+                )
             self._arrivals.has_repeated |= index in seen
             seen.add(index)
             if order is not None:
@@ -84,7 +90,7 @@ class FlatAccumulator:
         # The hooks last for this pass only, so that the user's own backward calls see none.
         hooks = [
             self._parameters[i].register_post_accumulate_grad_hook(partial(arrived, number, i))
-            for number, bucket in enumerate(self._buckets[: None if order is not None else -1])
+            for number, bucket in enumerate(self._buckets[: None if watches_all else -1])
             for i in bucket.parameters
             if self._parameters[i].requires_grad
         ]
@@ -111,11 +117,6 @@ class FlatAccumulator:
 
     def _add_late(self, index: int, empty: Empty) -> None:
         """Its bucket may be gone."""
-        if self._arrivals.is_exact:
-            raise UsageError(
-                "A parameter got a second gradient in one backward pass, as a shared layer does "
-                "under reentrant checkpointing. For exact mode, pass use_reentrant=False."
-            )
         parameter: Any = self._parameters[index]
         if index in self._sparse:
             self._move([index], empty)

@@ -171,7 +171,11 @@ class TreeReducer(FlatReducer):
 
     def __init__(self, group: Group, layout: Layout, interleaved: bool = False) -> None:
         super().__init__(group, layout, may_overlap=not interleaved)
-        self._interleaved, self._arrivals.is_exact = interleaved, True
+        self._interleaved = interleaved
+
+    def _follow_arrivals(self) -> None:
+        super()._follow_arrivals()
+        self._arrivals.forbids_repeats = not self._arrivals.has_repeated
 
     def _allocate(self) -> None:
         self._stack: list[FlatAccumulator] = []

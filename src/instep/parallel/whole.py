@@ -7,13 +7,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep import internals
-from instep.comm.group import Group
-from instep.parallel import shared_adam
 
 
 class WholeModel:
-    replica: Group
-
     def in_a_pass(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return parameters
 
@@ -28,10 +24,4 @@ class WholeModel:
         return norm
 
     def update(self, optimizer: Optimizer) -> None:
-        slots = self.replica.channel().slots if shared_adam.is_worth_sharing(optimizer) else None
-        if slots and slots.size > 1:
-            # It counts as computing, since the workers wait only for each other's shares.
-            with self.replica.calls("update", shared=False, is_waiting=False):
-                if shared_adam.step(optimizer, slots):
-                    return
         internals.optimizer_step(optimizer)

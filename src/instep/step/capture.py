@@ -7,7 +7,6 @@ graph of it. Every taped pass is a real one, so no warm-up moves a weight or a s
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +37,8 @@ class _Shape:
     program: Program | None = None
     names: Sequence[str] = ()
     replay: Callable[..., Any] | None = None
+    #: It uses random numbers. Seeding takes a tenth of a small model's step.
+    draws: bool = False
     #: The epoch and the `Pass.age` of the last tape.
     taped_at: tuple[int, int] = (0, 0)
 
@@ -84,54 +85,56 @@ class CapturedLoss(EagerLoss):
         return done.values, torch.autograd.grad(done.loss, parameters, done.weight, **options)
 
     def _run(self, micro_batch: MicroBatch) -> Result:
-        differentiate = partial(self._differentiate, micro_batch)
         kind = self._loss_fn, self._pass.divisor, micro_batch.samples
         inputs, structure = nested.flatten(micro_batch.data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
-            return self._run_eagerly("a batch holds more than tensors", differentiate)
+            return self._run_eagerly("a batch holds more than tensors", micro_batch)
         layouts = [(each.shape, each.stride(), each.dtype) for each in inputs]
         key = (kind, structure, *layouts, *[module.training for module in self._modules])
         shape = self._shapes.get(key)
         if shape is None:
             if len(self._shapes) == _MOST_SHAPES:
-                return self._run_eagerly("the batches or the loss_fn keep changing", differentiate)
+                return self._run_eagerly("the batches or the loss_fn keep changing", micro_batch)
             shape = self._shapes[key] = _Shape()
         if shape.replay is not None and self._checks_again:
             epoch, age = shape.taped_at
             if epoch != self._pass.id.epoch or self._pass.age >= age + _STEPS_BETWEEN_CHECKS:
-                return self._check(shape, inputs, differentiate)
+                return self._check(shape, inputs, micro_batch)
         if shape.replay is not None:
+            if shape.draws:
+                self._pass.enter(micro_batch)
             with torch.inference_mode():
                 values, gradients = shape.replay(*inputs)
             return dict(zip(shape.names, values, strict=True)), gradients
         if shape.tapes == _MOST_TAPES:
-            return self._run_eagerly("no two passes run the same operators", differentiate)
-        return self._tape(shape, inputs, differentiate)
+            return self._run_eagerly("no two passes run the same operators", micro_batch)
+        return self._tape(shape, inputs, micro_batch)
 
     def _check(
-        self, shape: _Shape, inputs: Sequence[torch.Tensor], differentiate: Callable[[], Result]
+        self, shape: _Shape, inputs: Sequence[torch.Tensor], micro_batch: MicroBatch
     ) -> Result:
         """A value that the script sets for each epoch is then followed in time."""
         was_in_this_epoch = shape.taped_at[0] == self._pass.id.epoch
         shape.replay, shape.tapes = None, 0
-        result = self._tape(shape, inputs, differentiate)
+        result = self._tape(shape, inputs, micro_batch)
         if shape.replay is None and was_in_this_epoch:
             shape.tapes = _MOST_TAPES
             self._world.warn(
                 "stale capture",
                 f"a Python value in the pass at {line_of(self._loss_fn)} has changed, and up to "
-                f"{_STEPS_BETWEEN_CHECKS} steps replayed the old one. Pass tune=\"eager\", "
+                f'{_STEPS_BETWEEN_CHECKS} steps replayed the old one. Pass tune="eager", '
                 "or keep that value in a tensor that you change in place.",
             )
         return result
 
     def _tape(
-        self, shape: _Shape, inputs: Sequence[torch.Tensor], differentiate: Callable[[], Result]
+        self, shape: _Shape, inputs: Sequence[torch.Tensor], micro_batch: MicroBatch
     ) -> Result:
+        self._pass.enter(micro_batch)
         # cuDNN tunes its kernels for each thread, and cannot do so while a graph is captured.
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, Tape(inputs, self._world.device) as tape:
-            values, gradients = differentiate()
+            values, gradients = self._differentiate(micro_batch)
         program = tape.program([list(values.values()), gradients])
         shape.tapes, shape.taped_at = shape.tapes + 1, (self._pass.id.epoch, self._pass.age)
         if tape.obstacle:
@@ -139,16 +142,17 @@ class CapturedLoss(EagerLoss):
             self._note(f"the pass {tape.obstacle}")
         elif shape.program and shape.program.same_as(program) and shape.names == list(values):
             shape.replay = device.graphed(program.function(), self._world.device)
-        shape.program, shape.names = program, list(values)
+        shape.program, shape.names, shape.draws = program, list(values), tape.draws
         return values, gradients
 
-    def _run_eagerly(self, reason: str, differentiate: Callable[[], Result]) -> Result:
+    def _run_eagerly(self, reason: str, micro_batch: MicroBatch) -> Result:
         self._note(reason)
+        self._pass.enter(micro_batch)
         if not self._world.exact:
-            return differentiate()
+            return self._differentiate(micro_batch)
         # Under a tape torch may pick other kernels, and all workers must use the same ones.
         with Tape([], self._world.device):
-            return differentiate()
+            return self._differentiate(micro_batch)
 
     def _note(self, reason: str) -> None:
         if not self._has_noted:

@@ -36,7 +36,10 @@ class Loss(Protocol):
         """Every worker calls it before the micro-batches, so it may look at all of them."""
 
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
-        """Add a micro-batch's gradient, and return its values, with the loss under "loss"."""
+        """Add a micro-batch's gradient, and return its values, with the loss under "loss".
+
+        Whatever may draw random numbers comes after `Pass.enter`.
+        """
 
 
 class Forward(NamedTuple):
@@ -61,6 +64,7 @@ class EagerLoss:
     def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         if not micro_batch.samples:
             return {}
+        self._pass.enter(micro_batch)
         with stage("forward"):
             done = self._forward(micro_batch)
         if self._pass.shared and (not done.loss.requires_grad or done.empty):

@@ -1,7 +1,7 @@
 """What follows from a pass's totals: its loss, the gradient's factor, and whether it counts."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 

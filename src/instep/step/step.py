@@ -57,7 +57,7 @@ class Step:
     _backlog: Backlog
 
     def __post_init__(self) -> None:
-        self._rng = rng.ForkedRng(self._world.device)
+        self._rng = rng.ForkedOnSeeding(self._world.device)
         self._seed = partial(self._rng.seed, self._world.seed)
         self._steps_batches_again = False
         self._setups: dict[Choice, _Setup] = {}
@@ -98,7 +98,6 @@ class Step:
                         this.hooks.append(hook)
                 loss.begin(this)
                 for micro_batch, accumulator in micro_batches:
-                    this.enter(micro_batch)
                     accumulator.add_values(loss.backward(micro_batch, accumulator))
                     for hook in this.hooks:
                         hook.after_backward(micro_batch)

@@ -56,7 +56,7 @@ class Tape(TorchDispatchMode):
         super().__init__()
         #: The first thing that the pass did and that no replay would do.
         self.obstacle: str | None = None
-        self._device = device
+        self.draws, self._device = False, device
         self._constants: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         # Held, so that no two of them ever have one id.
@@ -66,6 +66,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
+        self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
         self.obstacle = self.obstacle or self._obstacle(operator, args, kwargs, result)
         if operator is _ATEN.detach.default:
             self._names[id(result)] = self._written(args[0])

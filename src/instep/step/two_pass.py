@@ -107,7 +107,10 @@ class TwoPassLoss:
         if is_first:
             into.add_gradients(self._parameter_gradients, empty=False)
         if micro_batch.samples:
-            rows = self._forward(micro_batch) if self._kept is None else self._kept
+            if (rows := self._kept) is None:
+                rows = self._forward(micro_batch)
+            else:  # A backward pass may draw too.
+                self._pass.enter(micro_batch)
             pairs = zip(_floats(rows), self._row_gradients.pop(micro_batch.number), strict=True)
             used = [(row, grad) for row, grad in pairs if row.requires_grad and grad is not None]
             inputs = self._trained.parameters if self._trained.only_these else None

@@ -82,9 +82,8 @@ def stream(kind, keeps=None, window=30):
 
 
 def loss_fn(model, batch):
-    inputs = (
-        batch["id"][:, None] * torch.arange(1, 5) + batch.get("noise", batch["id"])[:, None]
-    ).sin()
+    factors = torch.arange(1, 5, device=batch["id"].device)
+    inputs = (batch["id"][:, None] * factors + batch.get("noise", batch["id"])[:, None]).sin()
     return {"loss": F.mse_loss(model(inputs.float()), inputs[:, :1].float())}
 
 

@@ -151,6 +151,7 @@ def test_a_reader_whose_order_changes_is_refused_or_warned_of(capfd):
     assert "again gave other samples" in capfd.readouterr().err
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("source", [slow(shuffled_and_divided), Counting])
 def test_a_function(source):
     assert_one_result(lambda: instep.Stream(source, window=30), range(150))
@@ -180,6 +181,7 @@ def of_lengths(lengths):
     return lambda lane, _: (data[sum(lengths[:lane]) + row] for row in range(lengths[lane]))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_lanes_that_end_unevenly_give_the_plain_loops_gradient(drop_last):
     lengths = [2, 9, 0 + 2 * drop_last, 6]
@@ -197,6 +199,7 @@ def test_lanes_that_end_unevenly_give_the_plain_loops_gradient(drop_last):
     assert_close(on_all(3, work), plain_loop(model, sgd(model), cross_entropy, batches))
 
 
+@pytest.mark.any_device
 def test_batch_norm_counts_the_steps_after_lane_0_has_ended_and_a_long_tail_is_noted(capfd):
     def work(world):
         model = mlp().insert(1, nn.BatchNorm1d(8).double())
@@ -208,6 +211,7 @@ def test_batch_norm_counts_the_steps_after_lane_0_has_ended_and_a_long_tail_is_n
     assert capfd.readouterr().err.count("the last 18 of the epoch's 20 steps were smaller") == 1
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("workers", [1, 3])
 def test_evaluate_and_predict_take_each_row_once(workers):
     corpus.write("jsonl", UNEVEN)
@@ -228,6 +232,7 @@ def test_evaluate_and_predict_take_each_row_once(workers):
     assert on_all(workers, work) == [[(43.0, list(range(87)))] * 2] * workers
 
 
+@pytest.mark.any_device
 def test_a_stream_that_never_ends_in_a_flat_loop_that_is_paused_and_extended():
     def work(world, folder, steps, pause=None):
         stream = instep.Stream(

@@ -1,4 +1,4 @@
-"""`instep doctor`: who is there, how fast the links are, and whether a sum comes out right."""
+"""Who is there, how fast the links are, and whether a sum comes out right."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import instep
+from instep.doctor.trial import try_training
 from instep.errors import MismatchError, name_workers
 from instep.world import World
 
@@ -25,6 +26,7 @@ def examine(device: str | None, timeout: float) -> None:
     advice = _list_workers(world)
     speeds = _measure_links(world)
     _check_all_reduce(world)
+    try_training(world)
     if speeds:
         advice.append(recommend(min(speeds)))
         advice.append(
@@ -113,7 +115,7 @@ def _send_and_confirm(sends: bool, peer: int, size: int) -> float:
 
 def _check_all_reduce(world: World) -> None:
     channel = world.group.channel()
-    pattern = (torch.arange(_LARGE // 8, device=world.device) % 1000).double()
+    pattern = (torch.arange(_LARGE // 4, device=world.device) % 7).float()
     expected = pattern * (world.size * (world.size + 1) // 2)
     for _ in range(2):  # The first one sets up connections.
         values = pattern * (world.rank + 1)

@@ -1,0 +1,1 @@
+"""`instep doctor`."""

@@ -1,0 +1,164 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import instep
+from instep.trainer import tuning
+from tests import exact_model
+from tests.processes import error_on, on_all, outcome
+from tests.reference import (
+    OneByOne,
+    adamw,
+    assert_close,
+    cross_entropy,
+    in_order,
+    mlp,
+    plain_loop,
+    points,
+    sgd,
+    train,
+)
+
+pytestmark = pytest.mark.warm
+DATA = points(64)
+
+
+def choices(folder):
+    return json.loads(Path(folder, "run.json").read_text())["tuning"]
+
+
+class Counting(OneByOne):
+    calls = 0
+
+    def __init__(self, change=lambda inputs: inputs):
+        super().__init__(DATA)
+        self.change = change
+
+    def __getitem__(self, index):
+        self.calls += 1
+        inputs, label = self.inner[index]
+        return self.change(inputs), label
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("tune", [True, "eager"])
+def test_it_has_the_plain_loops_weights_with_fewer_calls(workers, tune):
+    def work(world):
+        model, data, passes = mlp(), Counting(), []
+        optimizer = adamw(model)
+
+        def loss_fn(model, batch):
+            passes.append(None)
+            return cross_entropy(model, batch)
+
+        trainer = instep.Trainer(
+            world, model, optimizer, loss_fn, instep.Loader(data, 4), tune=tune
+        )
+        data.calls, passes[:] = 0, []
+        return train(trainer, 2), data.calls, len(passes), optimizer.param_groups[0]["fused"]
+
+    model, results = mlp(), on_all(workers, work)
+    expected = plain_loop(model, adamw(model), cross_entropy, in_order(DATA, 4, 2))
+    assert_close([weights for weights, *_ in results], expected)
+    assert results[0][1:] == (22, 32 if tune == "eager" else 3, True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda inputs: inputs / inputs.abs().max(),
+        lambda inputs: inputs.flatten(),
+        lambda inputs: inputs + torch.randn(6) * (torch.rand(()) < 0.01),
+        lambda inputs: inputs if inputs[0] > 0 else -inputs,
+    ],
+    ids=["by its own values", "another shape", "a rare draw", "a branch"],
+)
+def test_a_data_set_that_works_on_one_sample_is_read_by_sample(change):
+    def work(world, tune):
+        model, loader = mlp(), instep.Loader(Counting(change), 8, shuffle=True)
+        return train(instep.Trainer(world, model, sgd(model), cross_entropy, loader, tune=tune))
+
+    assert_close(on_all(1, work, True), on_all(1, work, False)[0])
+
+
+def with_a_weight(world, weight_at, tune, epochs):
+    model, weight = mlp(), [1.0]
+    loader = instep.Loader(points(1200), 4) if epochs == 1 else instep.Loader(DATA, 8)
+
+    def loss_fn(model, batch):
+        return cross_entropy(model, batch) * weight[0]
+
+    trainer = instep.Trainer(world, model, sgd(model), loss_fn, loader, tune=tune)
+    for epoch in trainer.epochs(epochs):
+        for batch in epoch:
+            weight[0] = weight_at(epoch.index, trainer.steps)
+            trainer.step(batch)
+    return model.state_dict(), list(world.warnings.values())
+
+
+@pytest.mark.parametrize("weight_at", [lambda epoch, _: 0.5**epoch, lambda _, step: 1 / (1 + step)])
+def test_a_value_that_changes_by_the_epoch_or_the_step_is_followed(weight_at):
+    ((tuned, warnings),), ((plain, _),) = (
+        on_all(1, with_a_weight, weight_at, t, 6) for t in (True, False)
+    )
+    assert_close([tuned], plain)
+    assert not warnings
+
+
+def test_one_that_changes_later_within_an_epoch_gets_a_warning():
+    ((_, warnings),) = on_all(1, with_a_weight, lambda _, step: 1.0 + (step > 50), True, 1)
+    assert len(warnings) == 1 and 'tune="eager"' in warnings[0]
+
+
+def test_exact_mode_has_one_result_and_a_resume_must_match():
+    def work(world, folder, epochs, tune=True):
+        exact_model.train(world, folder, epochs, tune=tune)
+
+    on_all(1, work, "whole", 2, exact=True)
+    on_all(2, work, "broken", 1, exact=True)
+    on_all(3, work, "broken", 2, exact=True)
+    assert outcome("broken") == outcome("whole")
+    assert choices("whole") == [tuning.CHANNELS_LAST, tuning.FUSED]
+    assert "tune was True" in error_on(1, work, "whole", 3, False, exact=True)
+
+
+def test_a_run_may_be_tuned_at_a_resume_and_then_keeps_its_choices(capfd):
+    def work(world):
+        for epochs, tune in ((1, False), (2, True), (3, True)):
+            exact_model.train(world, "run", epochs, tune=tune)
+
+    on_all(1, work)
+    assert capfd.readouterr().err.count("tune has chosen") == 1
+
+
+def test_a_layout_that_the_model_cannot_take_is_left_out():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.out = nn.Conv2d(2, 4, 3), nn.Linear(64, 4)
+
+        def forward(self, images):
+            return self.out(F.relu(self.conv(images)).view(-1, 64))
+
+    def work(world):
+        model, loader = Viewing(), instep.Loader(exact_model.Augmented(8), 4, micro_batch=4)
+        options = {"tune": True, "run_dir": "run"}
+        train(instep.Trainer(world, model, sgd(model), cross_entropy, loader, **options))
+
+    on_all(1, work, exact=True)
+    assert choices("run") == [tuning.FUSED]
+
+
+def test_the_trials_leave_no_trace():
+    def work(world):
+        model, loader = exact_model.make_model(), instep.Loader(exact_model.Augmented(8), 4)
+        before = instep.fingerprint(model), torch.get_rng_state().tolist()
+        instep.Trainer(world, model, sgd(model), exact_model.loss_fn, loader, tune=True)
+        unchanged = before == (instep.fingerprint(model), torch.get_rng_state().tolist())
+        return unchanged, model[0].weight.grad, torch.backends.mkldnn.enabled
+
+    assert on_all(2, work) == [(True, None, True)] * 2
