@@ -116,11 +116,13 @@ def race(work: Workload, rounds: int) -> None:
                 pass
             synchronize(world.device)
             times[name] += [(time.perf_counter() - began) / work.steps * 1e3] * (turn >= 0)
-    few = replace(work, batch=2, rows=min(work.rows, 1024 if work.name not in IN_BF16 else 64))
-    before, label = loss_of(few, work.model()), f"{work.name} on {world.size}"
+    few, label = (
+        replace(work, batch=4 if work.name in IN_BF16 else 64),
+        f"{work.name} on {world.size}",
+    )
+    before = loss_of(few, work.model().to(world.device))
     for name, (model, _) in running.items():
-        (on_cpu := work.model()).load_state_dict(model.state_dict())
-        learned = "yes" if loss_of(few, on_cpu) < before else "**no**"
+        learned = "yes" if loss_of(few, model) < before else "**no**"
         against = " | ".join(ratio(times, (slow,), name) for slow in ("plain", "tuned"))
         world.print(f"| {label}: {name} | {median(times[name]):.2f} ms | {against} | {learned} |")
 

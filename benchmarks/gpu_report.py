@@ -76,7 +76,7 @@ def main() -> None:
         )
         rows += re.findall(r"^\|.*\|$", output, re.M)
         rows += [] if passed else [f"| benchmarks on {workers} | **{output.splitlines()[-1]}** |"]
-        passes.append(passed and not (cards and "**no**" in output))
+        passes.append(passed and "**no**" not in output)
     table = "\n".join([HEAD, *rows, ""])
     (OUT / "report.md").write_text(table)
     print(f"{table}\nThis table is in {OUT / 'report.md'}.")

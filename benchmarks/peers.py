@@ -33,8 +33,9 @@ Times = dict[str, list[float]]
 
 def loss_of(work: Workload, model: torch.nn.Module) -> float:
     rows = max(work.batch, work.rows // 32)
+    device = next(model.parameters()).device
     with torch.no_grad():
-        return work.loss_fn(model, [tensor[:rows] for tensor in work.tensors()]).item()
+        return work.loss_fn(model, [tensor[:rows].to(device) for tensor in work.tensors()]).item()
 
 
 def contend(work: Workload, folder: Path) -> None:

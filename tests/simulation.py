@@ -165,8 +165,11 @@ class Job:
         """Each worker's result of `work(worker)`."""
         results, errors, workers = {}, [], workers or self.workers
 
+        go = threading.Event()
+
         def run_one(worker):
             worker.stage = stage
+            go.wait()  # Or those that poll would hold up the start of the others.
             try:
                 results[worker.rank] = work(worker)
             except Exception as error:
@@ -175,6 +178,7 @@ class Job:
         threads = [threading.Thread(target=run_one, args=[each], daemon=True) for each in workers]
         for thread in threads:
             thread.start()
+        go.set()
         for thread in threads:
             thread.join()
         if errors:
