@@ -3,7 +3,7 @@
 #
 #     sbatch examples/requeue.sbatch python train.py
 #
-# The script needs a run_dir. Add --gpus-per-task=1 and a task for each GPU as your cluster has them.
+# The script needs a run_dir. For GPUs, add --gpus-per-node and a task for each GPU.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00

@@ -27,6 +27,9 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
     "from instep.launcher.server import serve; serve(int(sys.argv[1]))()"
 )
+# OpenMP reads this as torch is imported. By default its idle threads spin for milliseconds, which
+# keeps the thread that they wait for off a core that another program shares.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 
 
 def signal_name(number: int) -> str:
@@ -43,11 +46,13 @@ class Server:
         self._socket, theirs = socket.socketpair()
         # `python -m` puts the current folder first, which a script's own path would not have.
         paths = json.dumps(sys.path[sys.path[0] in ("", os.getcwd()) :])
+        defaults = {} if "OMP_WAIT_POLICY" in os.environ else _SHORT_SPIN
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), paths],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                env={**defaults, **os.environ},
                 # Out of the terminal's reach: the launcher decides what Ctrl-C means.
                 start_new_session=True,
             )
