@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import instep
 from instep import UsageError
+from instep.cli.launching import LaunchFlags, doubt_about_hosts
 from instep.launcher.supervisor import Plan
 from instep.topology import launchers
 from instep.topology.launchers import detect
@@ -58,6 +59,45 @@ def test_a_launcher_within_a_platform_wins(platform, launcher):
     outer = {k: v for k, v in variables(platform, 1).items() if k not in ("RANK", "WORLD_SIZE")}
     env = outer | of_launcher(launcher, ([3, 3], 1, 2))[0]
     assert plan(env) is None and (detect(env).rank, detect(env).size) == (5, 6)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        {"SM_HOSTS": '["a"]', "SM_CURRENT_HOST": "a"},
+        {"SKYPILOT_NODE_RANK": "0", "SKYPILOT_NODE_IPS": "a"},
+        {"PET_NNODES": "1"},
+        {"NNODES": "1", "NODE_RANK": "0"},
+        {"NODE_RANK": "0"},
+    ],
+)
+def test_workers_that_a_script_has_numbered_are_one_job_on_any_platform(around):
+    found = detect(around | {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "a"})
+    assert (found.rank, found.size) == (1, 4)
+
+
+@pytest.mark.parametrize("size", ["1", "2", "8"])
+def test_a_world_size_that_a_batch_script_exports_leaves_srun_in_charge(size):
+    tasks, _ = of_launcher("srun", ([1, 1], 1, 0))
+    env = tasks | {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "5"}
+    assert (detect(env).rank, detect(env).size, plan(env)) == (1, 2, None)
+    assert plan(env, nodes="2", workers=4) == Plan(4, 2, 2, 1, Address("127.0.0.1", 5))
+    with pytest.raises(UsageError, match="-w cannot apply"):
+        plan(env, workers=2)
+    assert plan(tasks | variables("SkyPilot", 1)) == plan(variables("SkyPilot", 1))
+
+
+def test_a_world_size_that_may_count_workers_gets_a_note():
+    def doubt(platform, size, **flags):
+        env = variables(platform, 1) | {"WORLD_SIZE": str(size)}
+        return doubt_about_hosts(LaunchFlags(**flags), env, plan(env, **flags))
+
+    assert "8 hosts of 4 workers. If it counts workers, pass -n 2" in doubt(
+        "Lightning", 8, workers=4
+    )
+    assert not doubt("Lightning", 8, workers=4, nodes="2")
+    assert not doubt("Lightning", 3, workers=4)
+    assert not doubt("Kubeflow 1.6", 8, workers=4)
 
 
 def test_only_host_0_opens_localhost_to_the_others():

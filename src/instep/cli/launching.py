@@ -135,6 +135,19 @@ def _on_platform(
     return Plan(workers, least, most, index, master, restarts)
 
 
+def doubt_about_hosts(flags: LaunchFlags, env: Mapping[str, str], plan: Plan) -> str | None:
+    """Beside NODE_RANK, some of Lightning's pages have WORLD_SIZE count hosts, and some workers."""
+    platform = None if flags.nodes or env.get("RANK") else platform_of(env)
+    fewer, rest = divmod(plan.hosts, plan.workers)
+    could_be_workers = plan.workers > 1 and not rest and (plan.host_index or 0) < fewer
+    if not (platform and platform.source == "WORLD_SIZE" and could_be_workers):
+        return None
+    return (
+        f"WORLD_SIZE is taken for {plan.hosts} hosts of {plan.workers} workers. If it counts "
+        f"workers, pass -n {fewer}."
+    )
+
+
 def _check_against_launcher(
     flags: LaunchFlags, hosts: int, launcher: str, size: int, local_size: int | None
 ) -> None:
@@ -174,6 +187,8 @@ def start(
         ) < plan.workers:
             raise hardware.too_few_gpus(plan.workers, gpus, "this host")
         _check_size(world_size, plan.hosts * plan.workers)
+        if doubt := doubt_about_hosts(flags, os.environ, plan):
+            notice(doubt)
         if plan.hosts < plan.most_hosts or plan.host_index is None:
             from instep.launcher.elastic import supervise_elastic  # It imports torch.
 

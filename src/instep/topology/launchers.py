@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from instep.errors import UsageError
-from instep.topology.platforms import Platform, detect_platform
+from instep.topology.platforms import Platform, by_rank, detect_platform
 from instep.topology.variables import (
     Address,
     Environment,
@@ -49,7 +49,9 @@ def detect(env: Environment) -> Topology:
     """This process's place as a worker. On a platform, it is its host's only one."""
     found = by_launcher(env)
     if platform := platform_of(env):
-        found = _alone_on_its_host(platform, env)
+        # The script may have started processes of its own, and numbered them.
+        numbered = by_rank(env) if platform.workers in (None, 1) else None
+        found = _alone_on_its_host(numbered or platform, env)
     if not 0 <= found.rank < found.size:
         raise UsageError(
             f"The launcher's variables give rank {found.rank} among {found.size} workers. "
@@ -61,9 +63,12 @@ def detect(env: Environment) -> Topology:
 def platform_of(env: Environment) -> Platform | None:
     """The platform that has started this process for its whole host, if one has."""
     outer = by_launcher(env)
+    if outer.launcher not in ("none", "srun") or outer.local_size != 1:
+        return None
+    platform = detect_platform(env)
     # A cloud launcher may reach its hosts through Slurm.
-    one_task_a_host = outer.launcher == "srun" and outer.local_size == 1
-    return detect_platform(env) if outer.launcher == "none" or one_task_a_host else None
+    is_behind_srun = platform and platform.is_named and platform.hosts == outer.size
+    return platform if outer.size == 1 or is_behind_srun else None
 
 
 def by_launcher(env: Environment) -> Topology:

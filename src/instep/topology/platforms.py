@@ -34,6 +34,11 @@ class Platform:
     #: The hosts need no numbers, as they get them when they meet.
     numbers_hosts: bool = False
 
+    @property
+    def is_named(self) -> bool:
+        """Its variables are its own, and not ones that job scripts export for other ends."""
+        return self.source.startswith(("PET_", "SKYPILOT_", "SM_"))
+
     def master_for_host(self, index: int | None) -> Address | None:
         """Kubeflow tells host 0 that the master is localhost, though the others must reach it."""
         if index == 0 and self.master and self.master.host == "localhost":
@@ -45,21 +50,31 @@ def detect_platform(env: Environment) -> Platform | None:
     # First, since Kubeflow sets WORLD_SIZE beside these, and there it may count workers.
     if env.get("PET_NNODES"):
         return _for_torchrun(env)
+    # The two below set no RANK, so whatever has set it runs within them.
+    if found := by_rank(env):
+        return found
     if env.get("SKYPILOT_NODE_RANK"):
         return _for_skypilot(env)
     if env.get("SM_HOSTS"):
         return _for_sagemaker(env)
-    index = optional_number(env, "NODE_RANK", "RANK")
+    index = optional_number(env, "NODE_RANK")
     # Scripts use the first two names for ends of their own, so those count only beside a number.
     names = ["NNODES", "NUM_NODES"] * bool(env.get("NODE_RANK")) + ["WORLD_SIZE"]
     if source := next((name for name in names if env.get(name)), None):
         return _fixed(source, number(env, source), index, _master(env, None))
-    if env.get("NODE_RANK") and index:
+    if index:
         raise UsageError(
             f"NODE_RANK is {index}, so there are other hosts, but nothing says how many. Set "
             "WORLD_SIZE to their number, or pass -n."
         )
     return None
+
+
+def by_rank(env: Environment) -> Platform | None:
+    """Each process that has a RANK counts as a host, wherever it is."""
+    if not (env.get("RANK") and env.get("WORLD_SIZE")):
+        return None
+    return _fixed("WORLD_SIZE", number(env, "WORLD_SIZE"), number(env, "RANK"), _master(env, None))
 
 
 def _fixed(source: str, hosts: int, index: int | None, master: Address | None) -> Platform:
