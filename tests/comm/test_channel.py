@@ -50,6 +50,16 @@ def test_two_levels_keep_the_brackets(hosts):
     assert on_hosts(hosts, check_channel) == ["shared memory and gloo"] * len(hosts)
 
 
+@pytest.mark.slow
+def test_a_hosts_sum_is_in_the_order_of_its_workers_wherever_a_value_lies():
+    def work(world):
+        rows = torch.randn(5, 300_001, generator=torch.Generator().manual_seed(0))
+        world.group.channel().sum(mine := rows[world.rank].clone())
+        return torch.equal(mine, rows[0] + rows[1] + rows[2] + rows[3] + rows[4])
+
+    assert on_all(5, work) == [True] * 5
+
+
 def test_a_host_sends_what_one_worker_would_and_nothing_to_itself():
     def work(world):
         channel = world.group.channel()

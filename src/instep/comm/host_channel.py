@@ -7,7 +7,7 @@ worker would, and the brackets stay as they are.
 
 import mmap
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -142,11 +142,9 @@ class HostChannel:
 
     def _add_within(self, brackets: Brackets | None, parts: torch.Tensor) -> torch.Tensor:
         if brackets is None:
-            return (
-                parts[0, 0] + parts[1, 0]
-                if self._size == 2
-                else parts[:, 0].sum(0, dtype=parts.dtype)
-            )
+            # In turn: the order in which `sum` adds many rows follows from where a slice begins.
+            first = parts[0, 0] + parts[1, 0] if self._size > 1 else parts[0, 0].clone()
+            return reduce(torch.Tensor.add_, parts[2:, 0], first)
         out = parts.new_empty(parts.shape[2])
         return add_up(brackets, lambda term: parts[self._rows[term.member], term.number], out)
 

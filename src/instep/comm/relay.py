@@ -115,6 +115,7 @@ class Relay:
         self._lock = threading.RLock()
         self._is_over = self._has_left = False
         self._is_answered, self._warned_of = True, -1
+        self._is_paused_above = False
         # The stop and save requests being scheduled, and the boundaries that workers are before.
         self._requests = 0
         self._reached: list[int] = []
@@ -184,9 +185,13 @@ class Relay:
         # Once the script has ended, its last line says more than an exit handler's.
         self._me.update(call, self._me.line if call.name == EXIT else line)
 
+    def _is_paused(self) -> bool:
+        """Every worker's clock stands still while any is at a breakpoint."""
+        return self._is_paused_above or any(each.debugging for each in self.statuses())
+
     def _tick(self, elapsed: float) -> None:
         statuses = self.statuses()
-        if not any(each.debugging for each in statuses):  # The clock stands still at a breakpoint.
+        if not self._is_paused():
             self._me.age(elapsed)
             for branch in self._branches:
                 for each in branch.statuses:
@@ -279,7 +284,7 @@ class Relay:
                 branch.statuses = list(map(WorkerStatus.from_json, statuses))
                 branch.paces = Paces.from_json(paces)
                 # Only ever in answer, so that nothing piles up before a stopped worker.
-                connection.send(call=self._me.call, line=self._me.line)
+                connection.send(call=self._me.call, line=self._me.line, paused=self._is_paused())
                 self._pass_on_exit()
             case {"reached": boundary}:
                 self._add_reached(boundary)
@@ -300,7 +305,7 @@ class Relay:
     def _from_above(self, message: Message) -> None:
         if "call" in message and self._parent:
             self._parent.update(Call(*message["call"]), message["line"])
-            self._is_answered = True
+            self._is_answered, self._is_paused_above = True, message["paused"]
             return
         if self._is_over:
             return
