@@ -136,6 +136,7 @@ CONTENDERS: dict[str, Callable[[Workload, Path], Training]] = {
     "tuned DDP": tuned,
     "instep script": script,
     "instep script, tune": partial(script, tune=True),
+    "instep script, capture": partial(script, tune="capture"),
     "instep job": job,
     "no communication": partial(tuned, exchanges=False),
     "2 micro-batches": partial(job, parts=2),

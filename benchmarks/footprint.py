@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from statistics import median
 
@@ -62,18 +62,18 @@ def start(folder: Path) -> None:
 
 def memory(folder: Path) -> None:
     """Both under torchrun: a forked worker would not count the pages that it never touches."""
-    for name in ("DDP", "instep job"):
-        arguments = ["-m", "benchmarks.footprint", "memory", "--worker", name, folder]
+    for job, name in product(("inception", "gpt"), ("DDP", "instep script", "instep job")):
+        arguments = ["-m", "benchmarks.footprint", "memory", "--worker", job, name, folder / job]
         subprocess.run([*TORCHRUN, *arguments], check=True, stderr=subprocess.DEVNULL)
 
 
-def _peaks(name: str, folder: Path) -> None:
+def _peaks(job: str, name: str, folder: str) -> None:
     if name == "DDP":
         dist.init_process_group("gloo")
-    _, steps = CONTENDERS[name](WORKLOADS["inception"], folder)
-    for step, _ in enumerate(islice(steps, 3 if name == "DDP" else 30), 1):
+    _, steps = CONTENDERS[name](WORKLOADS[job], Path(folder, name))
+    for step, _ in enumerate(islice(steps, 30 if name == "instep job" else 3), 1):
         if step in (3, 30) and dist.get_rank() == 0:
-            print(f"{name}: peak {peak_memory() / 1e6:.0f} MB after {step} steps")
+            print(f"{job}, {name}: peak {peak_memory() / 1e6:.0f} MB after {step} steps")
 
 
 def _epoch(folder: Path, rows: int, layers: int, width: int) -> tuple[float, list[int]]:
@@ -119,10 +119,10 @@ def main() -> None:
     measures = {measure.__name__: measure for measure in (start, memory, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=measures)
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        _peaks(args.worker[0], Path(args.worker[1]))
+        _peaks(*args.worker)
         sys.exit()
     with tempfile.TemporaryDirectory() as folder:
         measures[args.what](Path(folder))

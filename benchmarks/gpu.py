@@ -97,14 +97,15 @@ def contenders(work: Workload) -> dict[str, Maker]:
     if work.name == "gpt":
         makers["script, exact"] = ours
     elif work.name not in IN_BF16:
-        makers["tensors, tune and capture"] = partial(ours, resident=True, tune=True, capture=True)
+        makers["tensors, tune and capture"] = partial(ours, resident=True, tune="capture")
     return makers
 
 
 def race(work: Workload, rounds: int) -> None:
     def set_up(name: str) -> instep.World:
         world = instep.init(exact="exact" in name)
-        torch.backends.cudnn.benchmark = "tune" in name
+        # For the plain loop too, since all share the plans that cuDNN first chose.
+        torch.backends.cudnn.benchmark = not world.exact
         return world
 
     running = {name: make(work, set_up(name)) for name, make in contenders(work).items()}

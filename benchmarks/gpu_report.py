@@ -77,6 +77,8 @@ def main() -> None:
         rows += re.findall(r"^\|.*\|$", output, re.M)
         rows += [] if passed else [f"| benchmarks on {workers} | **{output.splitlines()[-1]}** |"]
         passes.append(passed and "**no**" not in output)
+    if cards == 1:
+        rows.append("| NCCL between workers, and its overlap | not run: it takes two cards |")
     table = "\n".join([HEAD, *rows, ""])
     (OUT / "report.md").write_text(table)
     print(f"{table}\nThis table is in {OUT / 'report.md'}.")

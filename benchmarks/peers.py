@@ -117,8 +117,10 @@ def tables(results: dict[str, Times]) -> str:
     pairs = {
         "A script against the fastest peer": (PEERS, "instep script"),
         "With `tune=True`": (PEERS, "instep script, tune"),
+        'With `tune="capture"`': (PEERS, "instep script, capture"),
         "The job against the fastest peer": (PEERS, "instep job"),
         "`tune=True` against tuned DDP": (("tuned DDP",), "instep script, tune"),
+        '`tune="capture"` against tuned DDP': (("tuned DDP",), "instep script, capture"),
         "The job against tuned DDP": (("tuned DDP",), "instep job"),
         "The time of exact mode": (("2 micro-batches, exact",), "2 micro-batches"),
     }
@@ -129,7 +131,7 @@ def tables(results: dict[str, Times]) -> str:
 def plot(results: dict[str, Times], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure = Figure(figsize=(12, 2.8), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (job, times) in zip(panels, results.items(), strict=True):
         names = [name for name in times if "micro" not in name]

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -62,10 +62,64 @@ def expected(data, loss_fn, hidden=8):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize(("data", "hidden"), [(points(23), 8), (OneByOne(points(23)), 120_000)])
+@pytest.mark.parametrize(("data", "hidden"), [(points(23), 8), (OneByOne(points(23)), 100)])
 def test_the_weights_are_the_plain_loops(workers, data, hidden):
     results = on_all(workers, trained, data, cross_entropy, hidden)
     assert_close(results, expected(data, cross_entropy, hidden), 1e-7)
+
+
+class Branching(nn.Module):
+    """Rows that begin with a large value skip the last layer, so workers send unevenly early."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.last = mlp(), nn.Linear(3, 3).double()
+
+    def forward(self, inputs):
+        outputs = self.body(inputs)
+        return outputs if inputs[0, 0] > 0.5 else self.last(outputs)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_buckets_leave_early_beside_an_idle_worker_an_unused_layer_and_a_failure(exact):
+    data = points(21)
+
+    def loss_fn(model, batch):
+        if len(batch[1]) == 1 and torch.equal(batch[0].cpu(), data.tensors[0][10:11]):
+            raise KeyError
+        one_by_one = zip(*(each.split(1) for each in batch), strict=True)
+        return torch.stack([cross_entropy(model, row) for row in one_by_one]).mean()
+
+    def work(world):
+        model, loader = Branching().to(world.device), instep.Loader(data, 2, micro_batch=1)
+        channel = world.group.channel()
+        with (
+            mock.patch("instep.parallel.flat.bucket_bytes", lambda _: 64),
+            mock.patch.object(channel, "start_sum", wraps=channel.start_sum) as sent,
+        ):
+            trainer = instep.Trainer(world, model, adamw(model), loss_fn, loader)
+            for batch in (batch for epoch in trainer.epochs(1) for batch in epoch):
+                with suppress(KeyError):
+                    trainer.step(batch)
+        return model.state_dict(), sent.call_count
+
+    weights, counts = zip(*on_all(2, work, exact=exact), strict=True)
+    model, batches = Branching(), list(in_order(data, 2, 1))
+    assert_close(weights, plain_loop(model, adamw(model), loss_fn, batches[:5] + batches[6:]), 1e-7)
+    assert counts[0] == counts[1] > 11
+
+
+def test_the_device_may_be_torchs_default():
+    def work(world):
+        data, model = points(23), mlp().to(world.device)
+        with world.device:
+            loader = instep.Loader(data, 4, micro_batch=1, shuffle=True)
+            trainer = instep.Trainer(world, model, adamw(model), cross_entropy, loader, run_dir="r")
+            train(trainer)
+            return trainer.evaluate(lambda *both: {"loss": cross_entropy(*both)}, loader)
+
+    first, second = on_all(2, work)
+    assert first == second and first["loss"] < 2
 
 
 def test_counts_that_stay_on_the_device():
@@ -163,7 +217,7 @@ def noting_waits(into):
         yield
         torch.cuda.set_sync_debug_mode("default")
     into.append(
-        [f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)]
+        [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
     )
 
 

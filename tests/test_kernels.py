@@ -62,3 +62,15 @@ def test_the_kernels_are_put_in_place_and_products_are_taken_out_again():
 def test_a_product_with_any_bias(bias):
     a, b, c = torch.randn(64, 256), torch.randn(256, 600), torch.randn(bias)
     torch.testing.assert_close(kernels._addmm(torch.addmm, c, a, b), a @ b + c, rtol=0, atol=1e-4)
+
+
+def test_products_stay_in_place_until_their_last_holder_goes():
+    def work(world):
+        first, second = kernels.multiply_through_onednn(), kernels.multiply_through_onednn()
+        del first
+        overlapping = torch.ones(855).unfold(0, 600, 1)
+        results = torch.ones(2, 2) @ torch.ones(2, 2), torch.ones(64, 256) @ overlapping
+        del second
+        return [each.unique().item() for each in results]
+
+    assert on_all(1, work) == [[2, 256]]

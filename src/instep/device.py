@@ -5,7 +5,9 @@ comes from the device's own module, where that has it: Apple's has no streams, f
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -184,23 +186,39 @@ class SideStream:
         self._module.current_stream(self._device).wait_stream(self._stream)
 
 
-def graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+def on_current_stream(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """Gives blocks that queue their work on the stream that is the current one now."""
+    module = torch.get_device_module(device)
+    if device.type == "cpu" or not hasattr(module, "stream"):
+        return nullcontext
+    return partial(module.stream, module.current_stream(device))
+
+
+def graphed(
+    function: Callable[..., Any], device: torch.device, constants: Sequence[torch.Tensor]
+) -> Callable[..., Any]:
     """With CUDA, `function` as a graph, whose results the next call overwrites."""
-    return _CudaGraph(function) if device.type == "cuda" else function
+    return _CudaGraph(function, constants) if device.type == "cuda" else function
 
 
 class _CudaGraph:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(self, function: Callable[..., Any], constants: Sequence[torch.Tensor]) -> None:
+        self._function, self._constants = function, constants
+        self._addresses: list[int] | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
+        # A graph holds addresses, and an assignment to a parameter's `.data` changes one.
+        if (addresses := [each.data_ptr() for each in self._constants]) != self._addresses:
+            self._addresses, self._graph = None, torch.cuda.CUDAGraph()
             self._inputs = [each.clone() for each in inputs]
-            # Capturing computes nothing. Other threads go on pinning batches meanwhile.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._outputs = self._function(*self._inputs)
+            try:
+                # Capturing computes nothing. Other threads go on pinning batches meanwhile.
+                with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                    self._outputs = self._function(*self._inputs)
+            except RuntimeError as error:
+                error.add_note("This pass could not be made a CUDA graph. Leave out `capture`.")
+                raise
+            self._addresses = addresses
         for place, each in zip(self._inputs, inputs, strict=True):
             place.copy_(each)
         self._graph.replay()

@@ -7,6 +7,7 @@ the other layout changes no bit.
 
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -17,6 +18,7 @@ _LAST = torch.channels_last
 _LEAST_ELEMENTS, _LEAST_PLANES, _LEAST_WINDOW = 1 << 15, 8, 9
 # Below this many multiplications, calling oneDNN does.
 _LEAST_PRODUCT = 1 << 23
+_held: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 @cache
@@ -76,14 +78,17 @@ def _avg_pool_backward(
 
 def multiply_through_onednn() -> object:
     """For as long as the result is held. It rounds otherwise, and is faster on some processors."""
-    return internals.replace_cpu_kernels({"mm": _mm, "addmm": _addmm})
+    # All holders share one: a second would call the first, which may be dropped before it.
+    if (found := _held.get("products")) is None:
+        found = _held["products"] = internals.replace_cpu_kernels({"mm": _mm, "addmm": _addmm})
+    return found
 
 
 def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
     is_product = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
-    return (
-        is_product and a.dtype == b.dtype == torch.float32 and len(a) * b.numel() >= _LEAST_PRODUCT
-    )
+    if not (is_product and a.dtype == b.dtype == torch.float32):
+        return False
+    return len(a) * b.numel() >= _LEAST_PRODUCT and (b.is_contiguous() or b.t().is_contiguous())
 
 
 def _mm(usual: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -113,7 +113,7 @@ def add_to(sums: Sums, name: str, total: float, count: float) -> None:
 def _as_float(name: str, value: Any) -> torch.Tensor:
     shards.refuse(name, value)
     if isinstance(value, Real | np.number | np.bool_ | np.ndarray):
-        return torch.tensor(value, dtype=torch.float64)
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     if not isinstance(value, torch.Tensor):
         raise UsageError(
             f"{name} is {'None' if value is None else f'a {type(value).__name__}'}. "

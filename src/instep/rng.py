@@ -1,6 +1,7 @@
 """Seeds that depend on a place in the training, never on the worker that is there."""
 
 import hashlib
+import pickle
 import random
 import struct
 from collections.abc import Sequence
@@ -133,6 +134,12 @@ class SampleSeeds:
 
 def _next_draws() -> tuple[float, float]:
     return np.random.random(), random.random()
+
+
+def python_states() -> tuple[Any, ...]:
+    """They are equal again only if nothing has drawn from NumPy or `random`."""
+    numpy_state: Any = np.random.get_state(legacy=False)
+    return random.getstate(), pickle.dumps(numpy_state)
 
 
 def seed_for_a_check() -> None:

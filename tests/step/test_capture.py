@@ -73,8 +73,9 @@ def test_a_pass_that_reads_values_runs_as_usual(loss_fn, capfd):
 
 def test_a_python_value_that_changes_with_each_pass_is_not_frozen(capfd):
     def noisy(model, batch):
-        return cross_entropy(model, batch) * random.random()
+        return cross_entropy(model, batch) * own.random()
 
+    own = random.Random(0)
     ((_, calls),) = on_all(1, captured, noisy, 200)
     assert len(calls) == 3 * 40
     assert "no two passes run the same operators" in capfd.readouterr().err

@@ -1,6 +1,8 @@
 import json
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,7 +47,7 @@ class Counting(OneByOne):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("tune", [True, "eager"])
+@pytest.mark.parametrize("tune", [True, "capture"])
 def test_it_has_the_plain_loops_weights_with_fewer_calls(workers, tune):
     def work(world):
         model, data, passes = mlp(), Counting(), []
@@ -64,7 +66,7 @@ def test_it_has_the_plain_loops_weights_with_fewer_calls(workers, tune):
     model, results = mlp(), on_all(workers, work)
     expected = plain_loop(model, adamw(model), cross_entropy, in_order(DATA, 4, 2))
     assert_close([weights for weights, *_ in results], expected)
-    assert results[0][1:] == (22, 32 if tune == "eager" else 3, True)
+    assert results[0][1:] == (22, 2 if tune == "capture" else 32, True)
 
 
 @pytest.mark.parametrize(
@@ -85,33 +87,54 @@ def test_a_data_set_that_works_on_one_sample_is_read_by_sample(change):
     assert_close(on_all(1, work, True), on_all(1, work, False)[0])
 
 
-def with_a_weight(world, weight_at, tune, epochs):
-    model, weight = mlp(), [1.0]
-    loader = instep.Loader(points(1200), 4) if epochs == 1 else instep.Loader(DATA, 8)
+def test_rows_that_only_begin_with_one_maximum_are_read_by_sample():
+    def work(world, tune):
+        model, data = mlp(), Counting(lambda inputs: inputs / inputs.max())
+        data.inner = points(64)
+        data.inner.tensors[0][:8, 0] = 255
+        loader = instep.Loader(data, 8)
+        return train(instep.Trainer(world, model, sgd(model), cross_entropy, loader, tune=tune))
+
+    assert_close(on_all(1, work, True), on_all(1, work, False)[0])
+
+
+def with_a_weight(world, weight_at, tune):
+    model, loader = mlp(), instep.Loader(DATA, 4)
+    trainer = None
 
     def loss_fn(model, batch):
-        return cross_entropy(model, batch) * weight[0]
+        return cross_entropy(model, batch) * weight_at(trainer.steps if trainer else 0)
 
     trainer = instep.Trainer(world, model, sgd(model), loss_fn, loader, tune=tune)
-    for epoch in trainer.epochs(epochs):
-        for batch in epoch:
-            weight[0] = weight_at(epoch.index, trainer.steps)
-            trainer.step(batch)
-    return model.state_dict(), list(world.warnings.values())
+    return train(trainer, 2)
 
 
-@pytest.mark.parametrize("weight_at", [lambda epoch, _: 0.5**epoch, lambda _, step: 1 / (1 + step)])
-def test_a_value_that_changes_by_the_epoch_or_the_step_is_followed(weight_at):
-    ((tuned, warnings),), ((plain, _),) = (
-        on_all(1, with_a_weight, weight_at, t, 6) for t in (True, False)
-    )
-    assert_close([tuned], plain)
-    assert not warnings
+@pytest.mark.parametrize(
+    ("tune", "weight_at"),
+    [
+        (True, lambda step: 1 + (step % 10 == 9)),
+        ("capture", lambda _: 1 + (random.random() < 0.15)),
+        ("capture", lambda _: 1 + int(np.random.rand() < 0.15)),
+    ],
+)
+def test_a_loss_that_is_not_the_same_in_every_step_is_followed(tune, weight_at):
+    tuned, (plain,) = (on_all(1, with_a_weight, weight_at, each) for each in (tune, False))
+    assert_close(tuned, plain)
 
 
-def test_one_that_changes_later_within_an_epoch_gets_a_warning():
-    ((_, warnings),) = on_all(1, with_a_weight, lambda _, step: 1.0 + (step > 50), True, 1)
-    assert len(warnings) == 1 and 'tune="eager"' in warnings[0]
+def test_exact_mode_makes_a_fixed_number_of_trial_passes():
+    def work(world):
+        model, passes = mlp(), []
+
+        def loss_fn(model, batch):
+            passes.append(None)
+            return cross_entropy(model, batch)
+
+        loader = instep.Loader(DATA, 4, micro_batch=4)
+        instep.Trainer(world, model, sgd(model), loss_fn, loader, tune=True)
+        return len(passes)
+
+    assert on_all(1, work, exact=True) == [1]
 
 
 def test_exact_mode_has_one_result_and_a_resume_must_match():

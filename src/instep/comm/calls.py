@@ -1,6 +1,7 @@
 """Marking the calls in which a worker waits for the others, for the watchdog to see."""
 
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from instep.comm.diagnosis import HEARTBEAT, Call
@@ -31,8 +32,9 @@ class Calls:
     def as_reported(self) -> Call:
         """A worker also waits for the others where only its device is in an exchange."""
         current, queued = self.current, self.queued
-        if not current.name and queued and queued[0].is_passed() and not queued[1].is_passed():
-            return Call(current.ordinal, "the devices' exchange", shared=False)
+        with suppress(RuntimeError):  # A device's fault is the worker's own thread's to report.
+            if not current.name and queued and queued[0].is_passed() and not queued[1].is_passed():
+                return Call(current.ordinal, "the devices' exchange", shared=False)
         return current
 
     def count_as(self, seconds: float) -> None:

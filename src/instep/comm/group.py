@@ -145,7 +145,7 @@ class Group:
             return tensor.clone()
         with self.calls(call, shared=False):
             total = self._combine(call, tensor.detach().cpu().numpy(), add, lambda merged: merged)
-        return torch.as_tensor(total).to(tensor.device)
+        return torch.as_tensor(total, device=tensor.device)
 
     @contextmanager
     def _exchanging(self, call: str, unlimited: bool = False) -> Iterator[None]:

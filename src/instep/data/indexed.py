@@ -100,10 +100,12 @@ class IndexedSource(CountedSource):
             length = len(loader.sampler) if isinstance(loader.sampler, Sized) else total
             indices = orders.ComputedOrder(total, key, length)
         elif indices is None and loader.shuffle and self._training:
-            indices = torch.randperm(total, generator=rng.generator(*key))
+            indices = torch.randperm(total, generator=rng.generator(*key), device="cpu")
         elif indices is None:
             is_long = total > orders.MOST_LISTED
-            indices = orders.ComputedOrder(total, None) if is_long else torch.arange(total)
+            indices = (
+                orders.ComputedOrder(total, None) if is_long else torch.arange(total, device="cpu")
+            )
         steps = plan.steps_in_epoch(len(indices), size, loader.drop_last and self._training)
         # The last bound may lie past the end, where a slice stops by itself.
         return indices, range(0, steps * size + 1, size)

@@ -29,7 +29,7 @@ class ComputedOrder:
         self._total, self._length = total, total if length is None else length
         self._half, self._keys = np.uint64(-(-max(2, total - 1).bit_length() // 2)), None
         if key is not None:
-            keys = torch.randint(2**62, [_ROUNDS], generator=rng.generator(*key))
+            keys = torch.randint(2**62, [_ROUNDS], generator=rng.generator(*key), device="cpu")
             self._keys = keys.numpy().astype(np.uint64)
 
     def __len__(self) -> int:

@@ -18,6 +18,8 @@ from instep.device import CPU, free_memory
 
 _BLOCK_BYTES, _BLOCK_STEPS = 1 << 20, 64
 _TRIED_ROWS = 8
+_ATEN = torch.ops.aten
+_KEEP_ROWS = (_ATEN.index, _ATEN.index_select, _ATEN._to_copy, _ATEN.view, _ATEN.detach)
 Tensors = Sequence[torch.Tensor]
 #: From indices to the batch of those samples.
 Take = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
@@ -38,7 +40,7 @@ def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | No
 def _within_subsets(dataset: Any) -> tuple[Any, torch.Tensor | None]:
     rows = None
     while type(dataset) is Subset:
-        inner = torch.as_tensor(dataset.indices)
+        inner = torch.as_tensor(dataset.indices, device="cpu")
         dataset, rows = dataset.dataset, inner if rows is None else inner[rows]
     return dataset, None if rows is None else rows.where(rows >= 0, rows + len(dataset))
 
@@ -64,7 +66,7 @@ class TensorSource(IndexedSource):
         if isinstance(rows, ComputedOrder):
             rows = rows if subset is None else _OfSubset(rows, subset)
         else:
-            rows = torch.as_tensor(rows, dtype=torch.int64)
+            rows = torch.as_tensor(rows, dtype=torch.int64, device="cpu")
             rows = (rows if subset is None else subset[rows]).to(like[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
         row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in like)
@@ -102,15 +104,26 @@ class TunedSource(TensorSource):
         return self._in_blocks(take, like, subset, skip)
 
 
+class _RowByRow(internals.TorchDispatchMode):
+    """Equal values prove too little: `x / x.max()` gives them where the rows share a maximum."""
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (torch.Tag.pointwise in operator.tags or operator.overloadpacket in _KEEP_ROWS):
+            raise NotImplementedError(operator)
+        return operator(*args, **(kwargs or {}))
+
+
 def _tried(dataset: Any, indices: Any, subset: torch.Tensor | None) -> Tensors | None:
-    """Some rows, if two uneven parts of them are the samples, stacked, and nothing was drawn."""
+    """Some rows, if each is made apart from the others and is its sample, and nothing was drawn."""
     try:
         with rng.ForkedRng(CPU):
             rng.seed_for_a_check()
-            rows = torch.as_tensor(indices, dtype=torch.int64)
+            rows = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
             rows = rows if subset is None else subset[rows]
             for part in rows.tensor_split([_TRIED_ROWS // 2 - 1]):
-                found, expected = dataset[part], nested.collate([dataset[i] for i in part.tolist()])
+                with _RowByRow():
+                    found = dataset[part]
+                expected = nested.collate([dataset[i] for i in part.tolist()])
                 for a, b in zip(found, expected, strict=True):
                     if type(found) is not tuple or a.dtype != b.dtype or not torch.equal(a, b):
                         return None

@@ -89,10 +89,12 @@ class FlatReducer(ABC):
     def reduce(self, end: PassEnd) -> Totals:
         for _ in self._assignments if end.failed else ():  # The exchange needs all buffers there.
             pass
-        self._header.write(self._flat, end)
         last = len(self._flat.segments) - 1
-        for segment in range(self._sent, last + 1):
-            self._add_up(segment, waits=segment == last)
+        # Before the header: a worker that has sent these may be held up by its device until then.
+        for segment in range(self._sent, last):
+            self._add_up(segment, waits=False)
+        self._header.write(self._flat, end)
+        self._add_up(last, waits=True)
         return self._header.read(self._flat, end)
 
     def add_to_total(self, gradients: Sequence[torch.Tensor]) -> None:
@@ -107,7 +109,11 @@ class FlatReducer(ABC):
                 sparse[index] = sparse[index] + gradient if index in sparse else gradient
             else:
                 self._flat.views[index].add_(gradient)
-        if isinstance(scale, torch.Tensor) or scale != 1:
+        if isinstance(scale, torch.Tensor) and self._flat.gradient.itemsize < 4:
+            self._flat.gradient.mul_(
+                scale.float().view(1)
+            )  # With no dimension it would be rounded.
+        elif isinstance(scale, torch.Tensor) or scale != 1:
             self._flat.gradient.mul_(scale)
         # A zero gradient is not None: AdamW would decay a parameter that no worker used.
         parameters = self._layout.parameters

@@ -33,7 +33,7 @@ class Header:
     def __init__(self, group: Group, layout: Layout) -> None:
         self._group, self._device = group, layout.device
         self._among_hosts = None if layout.device.type == "cpu" else group.host_channel()
-        self._tensor = torch.zeros(layout.tail[-1], dtype=layout.dtype)
+        self._tensor = torch.zeros(layout.tail[-1], dtype=layout.dtype, device="cpu")
         self._flags = self._tensor.numpy()
         #: For each parameter, whether a micro-batch gave it a gradient: here, and on any worker.
         self.used, self.used_by_any = self._flags[USED], [0.0]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from instep.data.plan import LocalBatch
 from instep.errors import NonFiniteError
 from instep.parallel.backlog import Backlog
@@ -16,6 +18,8 @@ from instep.step.precision import Precision
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog, Row
 from instep.world import World
+
+_NO_TENSOR = torch.empty(0, device="cpu")
 
 
 @dataclass
@@ -58,8 +62,9 @@ class Accounts:
             self._world.group.calls.queued = totals.numbers.computed, totals.numbers.exchanged
         # Without the batch and the hooks, whose tensors would stay on the device a step longer.
         lean = this._replace(batch=this.batch._replace(micro_batches=[]), hooks=[], shared=[])
+        unread = totals.numbers._replace(losses={}, check=_NO_TENSOR)  # They hold the flat buffer.
         self._backlog.add(
-            partial(self._add_late, totals.numbers, outcome.weights, lean, number, row, can_skip())
+            partial(self._add_late, unread, outcome.weights, lean, number, row, can_skip())
         )
 
     def add_failed(self, this: Pass, number: int) -> None:

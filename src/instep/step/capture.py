@@ -20,7 +20,6 @@ from instep.step.context import Pass
 from instep.step.losses import EagerLoss, Forward, Trained
 from instep.step.precision import Precision
 from instep.step.tape import Program, Tape
-from instep.tracebacks import line_of
 from instep.world import World
 
 #: A micro-batch's values, and a gradient or None for each parameter.
@@ -28,7 +27,6 @@ Result = tuple[Values, Sequence[torch.Tensor | None]]
 
 _MOST_SHAPES = 8
 _MOST_TAPES = 4
-_STEPS_BETWEEN_CHECKS = 256
 
 
 @dataclass
@@ -39,17 +37,11 @@ class _Shape:
     replay: Callable[..., Any] | None = None
     #: It uses random numbers. Seeding takes a tenth of a small model's step.
     draws: bool = False
-    #: The epoch and the `Pass.age` of the last tape.
-    taped_at: tuple[int, int] = (0, 0)
 
 
 class CapturedLoss(EagerLoss):
-    def __init__(
-        self, world: World, trained: Trained, precision: Precision, checks_again: bool
-    ) -> None:
-        """With `checks_again`, an epoch's first pass and a few later ones are taped anew."""
+    def __init__(self, world: World, trained: Trained, precision: Precision) -> None:
         super().__init__(trained, precision)
-        self._checks_again = checks_again
         self._world, self._modules = world, list(trained.model.modules())
         self._shapes: dict[Hashable, _Shape] = {}
         self._scale, self._has_noted = precision.scale, False
@@ -96,10 +88,6 @@ class CapturedLoss(EagerLoss):
             if len(self._shapes) == _MOST_SHAPES:
                 return self._run_eagerly("the batches or the loss_fn keep changing", micro_batch)
             shape = self._shapes[key] = _Shape()
-        if shape.replay is not None and self._checks_again:
-            epoch, age = shape.taped_at
-            if epoch != self._pass.id.epoch or self._pass.age >= age + _STEPS_BETWEEN_CHECKS:
-                return self._check(shape, inputs, micro_batch)
         if shape.replay is not None:
             if shape.draws:
                 self._pass.enter(micro_batch)
@@ -110,23 +98,6 @@ class CapturedLoss(EagerLoss):
             return self._run_eagerly("no two passes run the same operators", micro_batch)
         return self._tape(shape, inputs, micro_batch)
 
-    def _check(
-        self, shape: _Shape, inputs: Sequence[torch.Tensor], micro_batch: MicroBatch
-    ) -> Result:
-        """A value that the script sets for each epoch is then followed in time."""
-        was_in_this_epoch = shape.taped_at[0] == self._pass.id.epoch
-        shape.replay, shape.tapes = None, 0
-        result = self._tape(shape, inputs, micro_batch)
-        if shape.replay is None and was_in_this_epoch:
-            shape.tapes = _MOST_TAPES
-            self._world.warn(
-                "stale capture",
-                f"a Python value in the pass at {line_of(self._loss_fn)} has changed, and up to "
-                f'{_STEPS_BETWEEN_CHECKS} steps replayed the old one. Pass tune="eager", '
-                "or keep that value in a tensor that you change in place.",
-            )
-        return result
-
     def _tape(
         self, shape: _Shape, inputs: Sequence[torch.Tensor], micro_batch: MicroBatch
     ) -> Result:
@@ -136,12 +107,12 @@ class CapturedLoss(EagerLoss):
         with one_thread, Tape(inputs, self._world.device) as tape:
             values, gradients = self._differentiate(micro_batch)
         program = tape.program([list(values.values()), gradients])
-        shape.tapes, shape.taped_at = shape.tapes + 1, (self._pass.id.epoch, self._pass.age)
+        shape.tapes += 1
         if tape.obstacle:
             shape.tapes = _MOST_TAPES
             self._note(f"the pass {tape.obstacle}")
         elif shape.program and shape.program.same_as(program) and shape.names == list(values):
-            shape.replay = device.graphed(program.function(), self._world.device)
+            shape.replay = device.graphed(program.function(), self._world.device, program.tensors())
         shape.program, shape.names, shape.draws = program, list(values), tape.draws
         return values, gradients
 

@@ -63,10 +63,15 @@ class Guard:
         for holder, key, value in before:
             if isinstance(value, torch.Tensor) and not value.is_cpu:
                 torch.where(applies, holder[key], value, out=holder[key])
-            elif isinstance(value, torch.Tensor) or holder[key] is not value:
+            elif _has_changed(holder[key], value):
                 on_host.append((holder, key, value))
         # Such as Adam's count of steps, which nothing reads before the next update.
         self._backlog.add(partial(_restore_unless, Readback(applies), on_host))
+
+
+def _has_changed(now: Any, before: Any) -> bool:
+    """What the step left alone, such as a rate, may be a scheduler's to change meanwhile."""
+    return not torch.equal(now, before) if isinstance(before, torch.Tensor) else now is not before
 
 
 def _restore_unless(applied: Readback, values: list[tuple[Any, Any, Any]]) -> None:

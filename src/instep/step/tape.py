@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from instep import rng
 from instep.data import nested
 from instep.internals import TorchDispatchMode
 
@@ -33,6 +34,9 @@ class Program:
     def same_as(self, other: "Program") -> bool:
         pairs = zip(self.constants.values(), other.constants.values(), strict=True)
         return self.source == other.source and all(_same(*pair) for pair in pairs)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for each in self.constants.values() if isinstance(each, torch.Tensor)]
 
     def function(self) -> Callable[..., Any]:
         namespace = dict(self.constants)
@@ -63,6 +67,16 @@ class Tape(TorchDispatchMode):
         self._seen: list[Any] = []
         self._lines = [f"def replay({', '.join(map(self._new_name, inputs))}):"]
 
+    def __enter__(self) -> "Tape":
+        self._generators = rng.python_states()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._generators != rng.python_states():
+            self.obstacle = self.obstacle or "draws from NumPy or `random`"
+
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
@@ -88,6 +102,8 @@ class Tape(TorchDispatchMode):
             return f"exchanges values between workers ({operator})"
         if self._device.type == "cpu":
             return None
+        if _waits_for_the_device(operator, args):
+            return f"reads a tensor's values ({operator})"
         # A CUDA graph repeats only the device's work. A literal is copied there from the host.
         leaves, _ = nested.flatten((args, kwargs, result))
         if operator is _ATEN.lift_fresh.default or any(
@@ -133,3 +149,10 @@ def _is_gather(operator: Any, args: Any) -> bool:
     if operator is not _ATEN.index.Tensor:
         return False
     return all(index is None or index.dtype == torch.int64 for index in args[1])
+
+
+def _waits_for_the_device(operator: Any, args: Any) -> bool:
+    """These have no tag that says so."""
+    if "index_put" in operator.__name__:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return "linalg_check_errors" in operator.__name__

@@ -49,7 +49,7 @@ from instep.trainer import checks, lazy, starting
 from instep.trainer.loop import Loop
 from instep.trainer.resumability import Resumability
 from instep.trainer.saver import Saver
-from instep.trainer.tuning import CAPTURE, Tuning
+from instep.trainer.tuning import Tuning
 from instep.world import World
 
 
@@ -102,7 +102,9 @@ class Assembly:
         self._make_loop(fixed)
         starting.choose_checkpoint(world, self.folder, fixed, self.rewind_to, self.start_from)
         resumed = self.loop.resume()
-        self._tuning.choose(self.loss_fn, self.loader, self.mixed)
+        self._tuning.choose(
+            self.loss_fn, self.loader, self.mixed, not (self.capture or self.compile)
+        )
         description: dict[str, Any] = {"settings": settings, "config": dict(self.config)}
         description |= {"tuning": self._tuning.choices} if self.tune else {}
         self.results.describe_run(description, resumed, self.step.count)
@@ -122,8 +124,8 @@ class Assembly:
         )
         if self.compile and self.capture:
             raise UsageError("compile and capture each replace the pass by their own. Choose one.")
-        if self.tune not in (True, False, "eager"):
-            raise UsageError(f'tune must be True, False or "eager", not {self.tune!r}.')
+        if self.tune not in (True, False, "capture"):
+            raise UsageError(f'tune must be True, False or "capture", not {self.tune!r}.')
         self._optimizers = checks.check_optimizers(world, model, self.optimizer)
         check_sharded(world, model, self._optimizers, self.sync, self.capture)
         check_rules(model, self.buffers)
@@ -192,8 +194,8 @@ class Assembly:
                     internals.compile_in_buckets, bucket_bytes=bucket_bytes(world.device)
                 )
             one_pass = CompiledLoss(trained, self.mixed, compile)
-        elif self.capture or (self.tune != "eager" and self._tuning.has(CAPTURE)):
-            one_pass = CapturedLoss(world, trained, self.mixed, checks_again=not self.capture)
+        elif self.capture:
+            one_pass = CapturedLoss(world, trained, self.mixed)
         return AnyLoss(one_pass, TwoPassLoss(world, replica, trained, self.mixed, compile))
 
     def _make_loop(self, fixed: Settings) -> None:

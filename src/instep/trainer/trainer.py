@@ -70,7 +70,7 @@ class Trainer:
         start_from: Another run's checkpoint, or that run for its newest. A run that has none of its
             own yet goes on from a copy of it.
         tune: Time a few faster ways to run the script, and keep those that gain. They change the
-            rounding, and for a small model on a CPU include `capture`, which "eager" leaves out.
+            rounding. "capture" turns `capture` on as well.
     """
 
     def __init__(
@@ -98,12 +98,12 @@ class Trainer:
         keep: int | Keep = 3,
         rewind_to: int | str | None = None,
         start_from: str | os.PathLike[str] | None = None,
-        tune: bool | Literal["eager"] = False,
+        tune: bool | Literal["capture"] = False,
     ) -> None:
         made = Assembly(
             *(world, model, optimizer, loss_fn, loader, sync, state or {}, run_dir),
-            *(checkpoint_every, precision, compile, on_nonfinite, capture, config or {}),
-            *(tensorboard, trackers, progress, buffers or {}),
+            *(checkpoint_every, precision, compile, on_nonfinite, capture or tune == "capture"),
+            *(config or {}, tensorboard, trackers, progress, buffers or {}),
             override=[override] if isinstance(override, str) else list(override),
             keep=Keep.of(keep),
             rewind_to=rewind_to,

@@ -26,13 +26,17 @@ from instep.step.precision import Precision
 from instep.trainer.lazy import first_micro_batch
 from instep.world import World
 
-FUSED, CHANNELS_LAST, CAPTURE = "a fused optimizer", "channels-last convolutions", "capture"
+FUSED, CHANNELS_LAST = "a fused optimizer", "channels-last convolutions"
 NO_ONEDNN, POINTWISE = "convolutions without oneDNN", "1x1 convolutions through oneDNN"
 PRODUCTS, CUDNN = "matrix products through oneDNN", "cuDNN's tuning"
 _LEAST_GAIN = 0.97
 _TRIAL_SECONDS, _MOST_PASSES = 0.1, 30
 # Python's part in a pass matters only up to here, and oneDNN's own overhead too.
 _SMALL_SECONDS = 0.02
+_CAPTURE_HINT = (
+    " So short a pass is partly Python. If loss_fn does the same in every step, "
+    'tune="capture" saves that part.'
+)
 
 
 class Tuning(Hook):
@@ -42,7 +46,7 @@ class Tuning(Hook):
         self, world: World, model: nn.Module, optimizers: Sequence[Optimizer], is_wanted: bool
     ) -> None:
         self._world, self._model, self._optimizers = world, model, optimizers
-        self._is_wanted = is_wanted
+        self._is_wanted, self._is_small = is_wanted, False
         self._convolutions = [each for each in model.modules() if isinstance(each, nn.Conv2d)]
         self._pointwise = {c: c.dilation for c in self._convolutions if c.kernel_size == (1, 1)}
         #: None until they are made.
@@ -51,7 +55,9 @@ class Tuning(Hook):
     def has(self, choice: str) -> bool:
         return choice in (self.choices or ())
 
-    def choose(self, loss_fn: LossFunction, loader: Loader, precision: Precision) -> None:
+    def choose(
+        self, loss_fn: LossFunction, loader: Loader, precision: Precision, could_capture: bool
+    ) -> None:
         if self.choices is not None:
             return
         self.choices = []
@@ -61,11 +67,15 @@ class Tuning(Hook):
             self.choices += [FUSED] * any([self._fuse(each) for each in self._optimizers])  # noqa: C419
         for optimizer in (each for each in self._optimizers if each.state):
             load_state_dict(optimizer, optimizer.state_dict())  # For the new layout and kernels.
-        self._world.note(f"tune has chosen {', '.join(self.choices) or 'nothing to change'}.")
+        chosen = f"tune has chosen {', '.join(self.choices) or 'nothing to change'}."
+        self._world.note(chosen + _CAPTURE_HINT * (could_capture and self._is_small))
 
     def _try_kernels(self, one_pass: Callable[[], None]) -> None:
         assert self.choices is not None
         on_cpu, exact = self._world.device.type == "cpu", self._world.exact
+        # First and untimed, since cuDNN keeps the plan that it first chose for a shape.
+        if self._convolutions and self._world.device.type == "cuda" and not exact:
+            self._change(on=[CUDNN])
         best = self._seconds(one_pass)
         if math.isinf(best):
             return
@@ -73,7 +83,6 @@ class Tuning(Hook):
         # Exact mode's bits must not follow from a clock.
         timed_on_cpu = on_cpu and not exact and torch.backends.mkldnn.is_available()
         candidates = {
-            CUDNN: has_convolutions and self._world.device.type == "cuda" and not exact,
             CHANNELS_LAST: has_convolutions,
             NO_ONEDNN: timed_on_cpu and has_convolutions and is_small,
             POINTWISE: timed_on_cpu and bool(self._pointwise),
@@ -88,7 +97,7 @@ class Tuning(Hook):
                 best = seconds
             else:
                 self._change(on=replaced, off=[choice])
-        self.choices += [CAPTURE] * (on_cpu and is_small and not exact)
+        self._is_small = is_small
 
     def _has_large_matrices(self) -> bool:
         return any(each.ndim == 2 and each.numel() >= 1 << 16 for each in self._model.parameters())
@@ -125,7 +134,7 @@ class Tuning(Hook):
                 taken = [math.inf]
             return float(group.combine("tune", min(taken), add, unlimited=True)) / group.size
 
-        if math.isinf(first := least_of(1)):
+        if math.isinf(first := least_of(1)) or self._world.exact:
             return first
         second = least_of(1)
         passes = min(_MOST_PASSES, int(_TRIAL_SECONDS / second))

@@ -156,7 +156,7 @@ class Splitter:
         if isinstance(self._loss_fn, GlobalLoss):
             rows = nested.tensors(self._loss_fn.forward(self._model, data))
             flat = [each.detach().double().reshape(samples, -1) for each in rows]
-            return _Result(torch.cat(flat, dim=1).cpu(), torch.ones(1), None)
+            return _Result(torch.cat(flat, dim=1).cpu(), torch.ones(1, device="cpu"), None)
         returned = self._loss_fn(self._model, data)
         values = as_values("loss_fn", returned, samples)
         loss, weight = values.get("loss") or values[means.SUMMED_LOSS]
@@ -167,7 +167,11 @@ class Splitter:
         gradient = torch.cat(
             [(torch.view_as_real(g).flatten() if g.is_complex() else g).double() for g in flat]
         )
-        value = loss.detach().double().cpu() if weight else torch.zeros((), dtype=torch.float64)
+        value = (
+            loss.detach().double().cpu()
+            if weight
+            else torch.zeros((), dtype=torch.float64, device="cpu")
+        )
         return _Result(value, gradient, float(weight) if "loss" in values else None)
 
     @contextmanager

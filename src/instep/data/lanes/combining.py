@@ -22,7 +22,11 @@ class Packed:
         self.description = f"{inner.description}, packed to {length} with separator {separator}"
 
     def open(self, opening: Opening, survey: Survey, position: Any) -> Lane:
-        inner, left, is_keyed = position or (None, torch.zeros(0, dtype=torch.int64), False)
+        inner, left, is_keyed = position or (
+            None,
+            torch.zeros(0, dtype=torch.int64, device="cpu"),
+            False,
+        )
         return _PackedLane(self, self.inner.open(opening, survey, inner), left.numpy(), is_keyed)
 
 
@@ -59,7 +63,7 @@ class _PackedLane:
         return array
 
     def position(self) -> Any:
-        return [self._inner.position(), torch.tensor(self._left), self._is_keyed]
+        return [self._inner.position(), torch.tensor(self._left, device="cpu"), self._is_keyed]
 
 
 class Mixed:

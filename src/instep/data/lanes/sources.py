@@ -38,7 +38,10 @@ class _Source(ABC):
         if not opening.shuffles:
             return shares
         generator = rng.generator(*opening.key, "files", opening.lane)
-        return [shares[index] for index in torch.randperm(len(shares), generator=generator)]
+        return [
+            shares[index]
+            for index in torch.randperm(len(shares), generator=generator, device="cpu")
+        ]
 
     def first_key(self, file: int, opening: Opening) -> rng.Key:
         return *opening.key, "open", file

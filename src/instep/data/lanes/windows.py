@@ -50,7 +50,10 @@ class _Windows:
             rows, window = self._next, Window(len(self._next), self._position, self._error)
             if self._opening.shuffles:
                 generator = rng.generator(*self._opening.key, "window", self._opening.lane, number)
-                rows = [rows[i] for i in torch.randperm(len(rows), generator=generator).tolist()]
+                rows = [
+                    rows[i]
+                    for i in torch.randperm(len(rows), generator=generator, device="cpu").tolist()
+                ]
             self._rows = deque(rows)
             self._begin_next()
         self._read()

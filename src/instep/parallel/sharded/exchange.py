@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from instep import device
 from instep.comm.group import Group
 from instep.errors import MismatchError
 
@@ -70,6 +71,8 @@ class Exchange:
         if self.is_open:  # The last passes were interrupted.
             self._reset(failed=True)
         self.is_open, self.wave, self.is_backward, self._reduce = True, 0, False, reduce
+        # A worker serves reductions from within its gathers, which FSDP2 puts on another stream.
+        self._on_compute_stream = device.on_current_stream(self._group.transport.device)
         self._group.transport.before_call = self.serve_until_all_are_done
         for root in roots:
             root.module.unshard()
@@ -132,7 +135,8 @@ class Exchange:
                     unit.channel.all_gather(*(payload if is_mine else (unit.packed(), None)))
                 else:
                     assert self._reduce is not None
-                    self._reduce(unit, asking, first.wave, payload if is_mine else None)
+                    with self._on_compute_stream():
+                        self._reduce(unit, asking, first.wave, payload if is_mine else None)
             if is_mine:
                 return
 
