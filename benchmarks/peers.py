@@ -1,6 +1,6 @@
 """instep beside its peers, on two CPU workers of one thread.
 
-    python -m benchmarks.peers [--jobs toy mnist] [--rounds 15] [--only DDP "instep job"]
+    python -m benchmarks.peers [--jobs toy mnist] [--rounds 9] [--only DDP "instep job"]
 
 The contenders take turns, a block of steps each, so a busy spell of the machine hits all alike. A
 ratio is the median over the rounds of that round's ratio. instep's contenders have two processes
@@ -151,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
