@@ -18,8 +18,7 @@ from instep.device import CPU, free_memory
 
 _BLOCK_BYTES, _BLOCK_STEPS = 1 << 20, 64
 _TRIED_ROWS = 8
-_ATEN = torch.ops.aten
-_KEEP_ROWS = (_ATEN.index, _ATEN.index_select, _ATEN._to_copy, _ATEN.view, _ATEN.detach)
+_KEEP_ROWS = ("index", "index_select", "_to_copy", "view", "detach")
 Tensors = Sequence[torch.Tensor]
 #: From indices to the batch of those samples.
 Take = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
@@ -108,7 +107,8 @@ class _RowByRow(internals.TorchDispatchMode):
     """Equal values prove too little: `x / x.max()` gives them where the rows share a maximum."""
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (torch.Tag.pointwise in operator.tags or operator.overloadpacket in _KEEP_ROWS):
+        name = operator.__name__.partition(".")[0]
+        if not (torch.Tag.pointwise in operator.tags or name in _KEEP_ROWS):
             raise NotImplementedError(operator)
         return operator(*args, **(kwargs or {}))
 
