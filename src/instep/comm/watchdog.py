@@ -118,7 +118,10 @@ class Watchdog:
 
     def look(self) -> tuple[Call, str, bool]:
         call, frame = self._calls.as_reported(), sys._current_frames().get(self._watched)
-        return call, user_line(frame), is_debugging(frame)
+        try:
+            return call, user_line(frame), is_debugging(frame)
+        except AttributeError:  # Python 3.11 can give a freed object for a running thread's frame.
+            return call, "an unknown line", False
 
     def hold(self) -> int:
         with self._scheduling:
