@@ -54,18 +54,18 @@ def real(folder: Path) -> None:
 
 def simulated(_: Path) -> None:
     for size in (64, 1024):
-        with Job(size) as job:
-            job.run("a check", lambda worker: worker.group.require_same("check", {"seed": 0}))
-            job.run("an evaluation", lambda worker: worker.group.combine("evaluate", 1.0, add))
-            job.run("a sum", lambda w, n=size: w.add(range(n), [torch.ones(GRADIENT)]))
-            assert job.exact_sum("an exact sum", size, 4 * size - 3, GRADIENT)
+        job = Job(size)
+        job.run("a check", lambda worker: worker.group.require_same("check", {"seed": 0}))
+        job.run("an evaluation", lambda worker: worker.group.combine("evaluate", 1.0, add))
+        job.run("a sum", lambda w, n=size: w.add(range(n), [torch.ones(GRADIENT)]))
+        assert job.exact_sum("an exact sum", size, 4 * size - 3, GRADIENT)
 
-            def with_its_like(worker, size=size):
-                ranks = range(worker.rank % PER_HOST, size, PER_HOST)
-                worker.add(ranks, [torch.ones(GRADIENT // PER_HOST)])
+        def with_its_like(worker, size=size):
+            ranks = range(worker.rank % PER_HOST, size, PER_HOST)
+            worker.add(ranks, [torch.ones(GRADIENT // PER_HOST)])
 
-            job.run("a sum between hosts", with_its_like)
-            job.run("", lambda worker: worker.watch(timeout=6))
+        job.run("a sum between hosts", with_its_like)
+        with job.watched(timeout=6):
             time.sleep(1)
             job.count_reports(seconds=10)
             job.stall(size - 3)

@@ -4,9 +4,11 @@ Only the store and the links between workers are replaced, by ones that count. T
 over real loopback connections. A worker's memory and the time on a real network are not simulated.
 """
 
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from dataclasses import asdict
 from queue import SimpleQueue
 from unittest import mock
@@ -28,6 +30,18 @@ from instep.parallel import tree
 from tests.reference import tree_sum
 
 PER_HOST = 8
+
+
+@contextmanager
+def switching_only_at_waits():
+    """A thread that waits for the GIL wakes at each switch interval to ask for it. With a thousand
+    such threads and the usual 5 ms, the kernel can leave almost no time to the one that has it."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(10)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 class Store:
@@ -149,18 +163,24 @@ class Job:
         self.workers = [Worker(rank, self) for rank in range(size)]
         self.run("joining", Worker.join)
 
-    def __enter__(self):
-        return self
+    @contextmanager
+    def watched(self, timeout):
+        """The watchdogs run within this block."""
+        with switching_only_at_waits():
+            try:
+                self.run("", lambda worker: worker.watch(timeout))
+                yield self
+            finally:
+                relays = [worker.relay for worker in self.workers if hasattr(worker, "relay")]
+                for each in relays:
+                    each._is_over = True
+                for thread in threading.enumerate():
+                    if thread.name == "instep-watchdog":
+                        thread.join()
+                for each in relays:
+                    each.close_sockets()
 
-    def __exit__(self, *_):
-        for worker in (each for each in self.workers if hasattr(each, "relay")):
-            worker.relay._is_over = True
-        for thread in threading.enumerate():
-            if thread.name == "instep-watchdog":
-                thread.join()
-        for worker in (each for each in self.workers if hasattr(each, "relay")):
-            worker.relay.close_sockets()
-
+    @switching_only_at_waits()
     def run(self, stage, work, workers=None):
         """Each worker's result of `work(worker)`."""
         results, errors, workers = {}, [], workers or self.workers

@@ -90,8 +90,7 @@ def test_a_sum_sends_a_rings_bytes_in_logarithmically_many_messages(size):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_a_stuck_worker_is_named_in_a_few_lines(size):
-    with Job(size) as job:
-        job.run("watchdog", lambda worker: worker.watch(timeout=5))
+    with Job(size).watched(timeout=5) as job:
         job.stall(stuck := size - 3)
         assert all(worker.ended.wait(60) for worker in job.workers)
     (text,) = {worker.verdict.text for worker in job.workers}
@@ -100,8 +99,7 @@ def test_a_stuck_worker_is_named_in_a_few_lines(size):
 
 
 def test_requests_paces_and_the_end_cross_a_deep_tree():
-    with Job(83) as job:
-        job.run("watchdog", lambda worker: worker.watch(timeout=60))
+    with Job(83).watched(timeout=60) as job:
         wait_until(lambda: not any(worker.relay._expected for worker in job.workers))
         for worker in job.workers:
             worker.held = 9 if worker.rank == 81 else 7
@@ -119,8 +117,7 @@ def test_requests_paces_and_the_end_cross_a_deep_tree():
 
 @pytest.mark.parametrize(("dead", "printer"), [(12, 0), (0, 1)])
 def test_all_learn_of_a_dead_worker_that_others_report_through(dead, printer):
-    with Job(83) as job:
-        job.run("watchdog", lambda worker: worker.watch(timeout=60))
+    with Job(83).watched(timeout=60) as job:
         wait_until(lambda: not any(worker.relay._expected for worker in job.workers))
         victim = job.workers.pop(dead).relay
         assert victim._below
