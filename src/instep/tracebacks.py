@@ -16,6 +16,7 @@ _PACKAGE = str(Path(__file__).parent)
 _JOBS = str(Path(_PACKAGE, "jobs"))
 _STANDARD = ("<frozen", "<string>", sysconfig.get_path("stdlib"))
 _MOST_FRAMES = 7
+_UNKNOWN = "an unknown line"
 
 
 def is_users(filename: str) -> bool:
@@ -29,7 +30,7 @@ def user_line(frame: FrameType | None) -> str:
     stack = [(f.f_code.co_filename, number) for f, number in traceback.walk_stack(frame)]
     for filename, number in [each for each in stack if is_users(each[0])] or stack:
         return place(filename, number or 0)
-    return "an unknown line"
+    return _UNKNOWN
 
 
 def current_line() -> str:
@@ -43,9 +44,15 @@ def is_in_a_for_statement(frame: FrameType | None) -> bool:
     return frame is None or frame.f_code.co_code[frame.f_lasti] == opcode.opmap["FOR_ITER"]
 
 
-def is_debugging(frame: FrameType | None) -> bool:
-    """Whether a debugger that builds on the standard library's has stopped this stack."""
-    return any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(frame))
+def sample(thread: int) -> tuple[str, bool]:
+    """Another thread's `user_line`, and whether a debugger that builds on bdb has stopped it."""
+    if (frame := sys._current_frames().get(thread)) is None:
+        return _UNKNOWN, False
+    try:
+        modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
+        return user_line(frame), "bdb" in modules
+    except AttributeError:  # Python 3.11 can give a freed object for a running thread's frame.
+        return _UNKNOWN, False
 
 
 def line_of(function: Any) -> str:
@@ -54,7 +61,7 @@ def line_of(function: Any) -> str:
         function = getattr(function, name) if callable(getattr(function, name, None)) else function
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     if code is None:
-        return "an unknown line"
+        return _UNKNOWN
     numbers = {number for _, _, number in code.co_lines() if number}
     texts = {number: linecache.getline(code.co_filename, number).strip() for number in numbers}
     returns = [number for number, text in texts.items() if text.startswith("return")]

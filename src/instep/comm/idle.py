@@ -1,13 +1,12 @@
 """A warning for the stall that the watchdog cannot see: no worker waits for another."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from instep.comm.diagnosis import HEARTBEAT, warning_time
-from instep.tracebacks import is_debugging, user_line
+from instep.tracebacks import sample
 
 # The watchdog's own threads use a little of the processor.
 _BUSY_SHARE = 0.03
@@ -40,15 +39,14 @@ class IdleWatch:
             time.sleep(HEARTBEAT)
             before, used = used, time.process_time()
             for thread, warn in self._watched[-1:]:
-                frame = sys._current_frames().get(thread)
-                earlier, place = place, (user_line(frame), self.progress)
+                line, is_debugging = sample(thread)
+                earlier, place = place, (line, self.progress)
                 moved = place != earlier or used - before > _BUSY_SHARE * HEARTBEAT
-                explained = is_debugging(frame) or not self._nobody_waits()
+                explained = is_debugging or not self._nobody_waits()
                 idle = 0.0 if moved or explained else idle + HEARTBEAT
                 if idle >= self._delay:
                     warn(
-                        f"idle at {place[0]}",
-                        f"worker 0 has waited {idle:.0f} s at {place[0]} without using the "
+                        f"idle at {line}",
+                        f"worker 0 has waited {idle:.0f} s at {line} without using the "
                         "processor, and no worker has got further. Check what that line reads.",
                     )
-                del frame

@@ -17,7 +17,7 @@ from instep.comm.diagnosis import EXIT, HEARTBEAT, Call, warning_time
 from instep.comm.pace import Pace
 from instep.comm.relay import Relay
 from instep.errors import JobFailed, Verdict, notice
-from instep.tracebacks import describe, is_debugging, user_line
+from instep.tracebacks import describe, sample
 
 #: Who tells the user why the job ended: one worker of the job, one of each host (where each host
 #: has an output of its own), or every worker (to instep's launcher, which picks one).
@@ -117,11 +117,7 @@ class Watchdog:
             self._over.set()
 
     def look(self) -> tuple[Call, str, bool]:
-        call, frame = self._calls.as_reported(), sys._current_frames().get(self._watched)
-        try:
-            return call, user_line(frame), is_debugging(frame)
-        except AttributeError:  # Python 3.11 can give a freed object for a running thread's frame.
-            return call, "an unknown line", False
+        return self._calls.as_reported(), *sample(self._watched)
 
     def hold(self) -> int:
         with self._scheduling:
