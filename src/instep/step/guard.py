@@ -10,12 +10,13 @@ from torch import optim
 from instep.device import Readback
 from instep.parallel.backlog import Backlog
 
-_TAKE_FOUND_INF = (optim.Adam, optim.AdamW, optim.SGD)
+#: The optimizers with a fused kernel, which can also skip a step on the device.
+FUSABLE = (optim.Adam, optim.AdamW, optim.SGD)
 
 
 def is_fused(optimizer: optim.Optimizer) -> bool:
     groups = optimizer.param_groups
-    return type(optimizer) in _TAKE_FOUND_INF and all(group.get("fused") for group in groups)
+    return type(optimizer) in FUSABLE and all(group.get("fused") for group in groups)
 
 
 class Guard:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from instep import device, kernels, means, rng, shards
 from instep.checkpoint.parts import Restored, Snapshot
@@ -21,6 +21,7 @@ from instep.checkpoint.run_state import load_state_dict
 from instep.data.loader import Loader
 from instep.parallel.buffers import Buffers, SavedBuffers
 from instep.step.context import Hook, LossFunction, Pass
+from instep.step.guard import FUSABLE
 from instep.step.losses import as_values
 from instep.step.precision import Precision
 from instep.trainer.lazy import first_micro_batch
@@ -34,8 +35,8 @@ _TRIAL_SECONDS, _MOST_PASSES = 0.1, 30
 # Python's part in a pass matters only up to here, and oneDNN's own overhead too.
 _SMALL_SECONDS = 0.02
 _CAPTURE_HINT = (
-    " So short a pass is partly Python. If loss_fn does the same in every step, "
-    'tune="capture" saves that part.'
+    " Much of each step is spent in Python. If loss_fn does the same in every step, "
+    'tune="capture" saves that time.'
 )
 
 
@@ -160,7 +161,7 @@ class Tuning(Hook):
     def _fuse(self, optimizer: Optimizer) -> bool:
         """Unless the script has chosen a kernel, or the fused one cannot serve."""
         groups = optimizer.param_groups
-        able = type(optimizer) in (SGD, Adam, AdamW) and all(
+        able = type(optimizer) in FUSABLE and all(
             group["fused"] is None
             and group["foreach"] is None
             and not (group["differentiable"] or group.get("capturable"))

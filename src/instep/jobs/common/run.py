@@ -89,7 +89,8 @@ class Run:
         """On the device, with convolutions in channels-last layout, which is faster on both.
 
         On a CPU, micro-batches of up to `plain_up_to` samples use torch's plain convolution: for
-        a few small images, calling oneDNN costs more than it saves.
+        a few small images, calling oneDNN costs more than it saves. `tune` would make these
+        choices by timing, and a job's bits must not depend on a clock.
         """
         at_once = self.micro_batch or self.global_batch / self.world.size
         if self.world.device.type == "cpu":
