@@ -55,8 +55,8 @@ def main() -> None:
     ]
     target, passes = {devices.VARIABLE: kind if cards else stand_in.NAME}, []
     for name, chosen, seconds in (
-        ("device tests", ["tests/test_device.py", "-m", "slow or not slow"], 170),
-        ("other tests", ["--deselect", "tests/test_device.py"], 230),
+        ("device tests", ["tests/device", "-m", "slow or not slow"], 170),
+        ("other tests", ["--deselect", "tests/device"], 230),
     ):
         # The stand-in computes in Python, perhaps on a busy machine.
         passed, output = run(name, [*PYTEST, *chosen], seconds if cards else 600, **target)

@@ -126,14 +126,12 @@ class Mark:
     """A place in the work that the host has queued for a device. Any thread may ask of it."""
 
     def __init__(self, device: torch.device) -> None:
-        make = (
-            None
-            if device.type == "cpu"
-            else getattr(torch.get_device_module(device), "Event", None)
-        )
+        module = torch.get_device_module(device)
+        make = None if device.type == "cpu" else getattr(module, "Event", None)
         self.event, self.time = make and make(enable_timing=True), time.perf_counter()
         if self.event:
-            self.event.record()
+            with on_current_stream(device)():  # It need not be this thread's current device.
+                self.event.record()
 
     def is_passed(self) -> bool:
         return self.event is None or bool(self.event.query())

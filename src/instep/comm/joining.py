@@ -27,6 +27,8 @@ from instep.topology.launchers import Topology, detect, refuse_unused_allocation
 _MOST_CONNECTED_AT_ONCE = 16
 # NCCL passes over these unless it finds no other.
 _UNLIKELY_INTERFACES = ("lo", "docker", "virbr")
+# NCCL ends the process at its timeout with no cause, so the watchdog must come first.
+_BACKEND_GRACE = 60
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
     kind = device.default_kind() if wanted is None else wanted.type
     store, met, address = _meet(topology, _describe(topology, kind, wanted), adopted, timeout)
     names = host_names(met.shared)
-    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1, timeout)
+    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1)
 
     watchdog = None
     if size > 1:
@@ -70,7 +72,7 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
             transport.backend = device.backend_for(kind) if met.shared["own_devices"] else None
         _choose_interfaces(address, transport.backend)
         if not adopted:
-            _start_default_group(store, transport, size)
+            _start_default_group(store, transport, size, timeout)
         for thread in THREADS if size > 1 else ():
             transport.links[thread] = GlooLinks(dist.PrefixStore(thread, store), rank, size)
     atexit.register(_leave, os.getpid(), watchdog, adopted)
@@ -134,7 +136,9 @@ def _choose_interfaces(address: str, backend: str | None) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
-def _start_default_group(store: dist.Store, transport: Transport, size: int) -> None:
+def _start_default_group(
+    store: dist.Store, transport: Transport, size: int, timeout: float
+) -> None:
     """For the user's own calls."""
     on_device = f"cpu:gloo,{transport.device.type}:{transport.backend}"
     with connecting_lazily() if size > _MOST_CONNECTED_AT_ONCE else nullcontext():
@@ -143,7 +147,7 @@ def _start_default_group(store: dist.Store, transport: Transport, size: int) -> 
             store=store,
             rank=transport.rank,
             world_size=size,
-            timeout=timedelta(seconds=transport.timeout),
+            timeout=timedelta(seconds=timeout + _BACKEND_GRACE * bool(transport.backend)),
         )
 
 

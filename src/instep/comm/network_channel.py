@@ -62,7 +62,8 @@ class NetworkChannel:
 
     def _run(self, rounds: Sequence[Round], tensors: Tensors, links: Links) -> None:
         for each in rounds:
-            spare = tensors[0].new_empty(each.stop - each.start if each.other is None else 0)
+            wanted = each.stop - each.start if each.other is None else 0
+            spare = self._room("spare", tensors[0], wanted)
 
             def place(move: Move, spare: torch.Tensor = spare, first: int = each.start) -> Transfer:
                 if move.tensor is None:
@@ -78,15 +79,17 @@ class NetworkChannel:
     def scatter(
         self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
     ) -> None:
-        room = max(1 << 18, _CHUNK // self.size)
+        room, others = max(1 << 18, _CHUNK // self.size), [i for i in senders if i != self.index]
         for start in range(0, len(like), room):
             length = min(room, len(like) - start)
-            outbox = like.new_empty(self.size if fill else 0, length)
+            outbox = self._room("outbox", like, self.size * length * bool(fill)).view(-1, length)
+            inbox = self._room("inbox", like, len(others) * length).view(-1, length)
+            parts = dict(zip(others, inbox, strict=True))
             if fill:
                 fill(outbox, start)
-            parts = {i: outbox[i] if i == self.index else like.new_empty(length) for i in senders}
+                parts[self.index] = outbox[self.index]
             self._with_all(list(enumerate(outbox)), list(parts.items()))
-            take(list(parts.values()), start)
+            take([parts[i] for i in senders], start)
 
     def all_to_all(self, outgoing: Tensors, lengths: Sequence[int]) -> list[torch.Tensor]:
         """Send `outgoing[i]` to member i, and return the `lengths[i]` elements from each."""
@@ -94,6 +97,10 @@ class NetworkChannel:
         incoming[self.index] = outgoing[self.index]
         self._with_all(list(enumerate(outgoing)), list(enumerate(incoming)))
         return incoming
+
+    def _room(self, use: str, like: torch.Tensor, length: int) -> torch.Tensor:
+        """Memory that is good until the next call for that use."""
+        return like.new_empty(length)
 
     def _with_all(self, *directions: Sequence[Transfer]) -> None:
         sends, receives = ([(i, t) for i, t in d if i != self.index and len(t)] for d in directions)
@@ -116,6 +123,15 @@ class DeviceChannel(NetworkChannel):
     ) -> None:
         super().__init__(members, rank, links, links, queue)
         self._group = links.group
+        self._rooms: dict[tuple[str, torch.dtype, int], torch.Tensor] = {}
+
+    def _room(self, use: str, like: torch.Tensor, length: int) -> torch.Tensor:
+        """NCCL keeps a freed tensor's memory until the device has sent it, and the host may be
+        many transfers ahead. So each size is made once, and none is freed under another stream."""
+        key = use, like.dtype, 1 << max(0, length - 1).bit_length()
+        if key not in self._rooms:
+            self._rooms[key] = like.new_empty(key[2])
+        return self._rooms[key][:length]
 
     def add(self, tensors: Tensors, brackets: Brackets | None) -> None:
         if brackets is not None:

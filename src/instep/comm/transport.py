@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from operator import and_
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ from instep.comm import shared_memory
 from instep.comm.calls import Calls
 from instep.comm.channel import Channel
 from instep.comm.host_channel import HostChannel, Hosts, slot_bytes
-from instep.comm.links import DeviceLinks, Links
+from instep.comm.links import NEVER, DeviceLinks, Links
 from instep.comm.network_channel import DeviceChannel, NetworkChannel
 from instep.comm.queues import InThread, Postponed, WorkQueue
 from instep.device import CPU, SideStream
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 
 #: What each of a worker's threads that talk to the others gets links of its own for.
 THREADS = ("main", "sums", "checkpoints")
-# The backend ends the process at its timeout with no cause, so the watchdog must come first.
-_BACKEND_GRACE = 60
 
 
 @dataclass
@@ -40,7 +37,6 @@ class Transport:
     links: dict[str, Links]
     #: Every worker has a core to itself, so it may poll while it waits.
     polls: bool = False
-    timeout: float = 600
     device: torch.device = CPU
     #: The backend that moves tensors between the workers' devices, as NCCL does, if one can.
     backend: str | None = None
@@ -68,9 +64,8 @@ class Transport:
             return (not over_network and self._on_hosts(group)) or self._over_gloo(group.members)
         if self.backend is None:
             return self._over_gloo(group.members, Postponed())
-        timeout = timedelta(seconds=self.timeout + _BACKEND_GRACE)
         parts = [list(part) for part in group.partition]
-        mine, _ = dist.new_subgroups_by_enumeration(parts, timeout=timeout, backend=self.backend)
+        mine, _ = dist.new_subgroups_by_enumeration(parts, timeout=NEVER, backend=self.backend)
         assert isinstance(mine, dist.ProcessGroup)
         # It connects at first use, which must block where the watchdog can see it.
         dist.all_reduce(torch.zeros(1, device=device), group=mine)
