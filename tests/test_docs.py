@@ -29,11 +29,12 @@ from tests.reference import cross_entropy as loss_fn, mlp as Net, points
 train_set, test_set, weights = points(300), points(50), torch.ones(3).double()
 """
 SET_UP = """
+torch.set_default_dtype(torch.float64)
 world, model = instep.init(), Net()
 optimizer = torch.optim.AdamW(model.parameters())
 loader = instep.Loader(train_set, 64)
 def metrics(model, batch):
-    return {"loss": loss_fn(model, batch)}
+    return {"accuracy": model(batch[0]).argmax(1) == batch[1]}
 """
 
 
@@ -53,7 +54,11 @@ def execute(code):
     return names, {name for name in defined if names[name].__code__ not in called}
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+# The reader of format.md has a test of its own.
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and page.name != "format.md"]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda p: p.name)
 def test_the_code_runs_and_trains(page):
     def run_page(code):
         names, never_called = execute(GIVEN + SET_UP + code)
@@ -123,6 +128,18 @@ def test_the_guides_losses_give_the_plain_loops_weights(name):
 
     for ours, plain in on_all(2, work):
         assert_close([ours], plain, 1e-7)  # transformers takes its loss in float32.
+
+
+def test_the_guides_running_total_outlasts_a_resume():
+    (code,) = (each for each in blocks(ROOT / "docs/guide.md", "python") if "epoch.resumed" in each)
+
+    def totals(folder, epochs="2"):
+        names, changed = {}, code.replace("runs/c", folder).replace("(2)", f"({epochs})")
+        exec(GIVEN + SET_UP + changed, names)
+        return names["totals"]
+
+    assert instep.launch(totals, "broken", "2, steps=7")["steps"] == 2
+    assert instep.launch(totals, "broken") == instep.launch(totals, "unbroken")
 
 
 def test_both_sides_of_the_readmes_diff_train_the_same_weights():

@@ -79,7 +79,7 @@ def test_the_current_checkpoints_are_the_ancestors_of_the_newest(events):
 
 
 def test_the_manual_is_enough_to_read_a_checkpoint():
-    manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/format.md").read_text()
     code = manual.partition("### Reading one without instep")[2].split("```")[1]
     exec(code.removeprefix("python"), names := {})
     on_all(3, transformer.train, "run", exact=True)

@@ -24,4 +24,8 @@ def test_a_terminal_gets_one_bar_for_the_whole_job():
     os.close(ours)
     assert job.returncode == 0
     (bar,) = [line for line in shown.decode().split("\r\n") if "█" in line]
-    assert " left" in bar and "step 1280/1280  loss " in bar.split("\r")[-1] and "samples/s" in bar
+    assert (
+        " left" in bar
+        and "step 1280/1280  recent loss " in bar.split("\r")[-1]
+        and "samples/s" in bar
+    )

@@ -191,3 +191,19 @@ def test_evaluation_restores_modes_through_the_layers_own_method():
         return model[0].merged, [module.training for module in model.modules()]
 
     assert on_all(1, work) == [(False, [True, True, False])]
+
+
+@pytest.mark.parametrize(
+    ("finishes", "advice"), [(False, "Ask for more epochs"), (True, "finish() has ended it")]
+)
+def test_a_rerun_that_has_nothing_to_train_says_so(finishes, advice, capfd):
+    def work(world, epochs):
+        train(trainer := make(world), epochs)
+        if finishes and epochs == 2:
+            trainer.finish()
+
+    on_all(1, work, 1)
+    on_all(1, work, 2)
+    assert "nothing left" not in capfd.readouterr().err
+    on_all(1, work, 2)
+    assert f"step 10, and this loop has nothing left to train. {advice}" in capfd.readouterr().err

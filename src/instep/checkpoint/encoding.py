@@ -1,4 +1,4 @@
-"""State as JSON, with its tensors set aside by name. docs/checkpoints.md lists the tags."""
+"""State as JSON, with its tensors set aside by name. docs/format.md lists the tags."""
 
 import base64
 import math

@@ -25,7 +25,7 @@ def find(folder: Folder, catalog: Catalog, listing: Listing, which: Which) -> En
             return best
         raise UsageError(
             f"{folder.location} has no best checkpoint. A run keeps one with "
-            'keep=instep.Keep(lowest="loss"), or highest.'
+            'keep=instep.Keep(lowest="loss"), or highest, with a key that evaluate returns.'
         )
     for entry in whole:
         if which is None or str(which) in (str(entry.steps), entry.name):

@@ -104,7 +104,8 @@ class Progress:
         now = time.monotonic()
         title = f"epoch {min(epoch + 1, self._epochs)}"
         title += f"/{self._epochs}" if self._epochs < sys.maxsize else ""
-        parts = [f"step {steps}" + (f"/{self._total}" if self._total else ""), f"loss {loss:.4g}"]
+        parts = [f"step {steps}" + (f"/{self._total}" if self._total else "")]
+        parts.append(f"recent loss {loss:.4g}")
         parts.append(f"{samples_per_second:,.{int(samples_per_second < 100)}f} samples/s")
         if self._total and self._first_step < steps < self._total:
             left = (now - self._began) / (steps - self._first_step) * (self._total - steps)

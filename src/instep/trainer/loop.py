@@ -84,6 +84,8 @@ class Loop:
 
     def _epochs(self, n: int, limit: int | None) -> Generator[Epoch, None, None]:
         self._limit = limit
+        if self.repeats_start and (self._epoch >= n or self._must_end()):
+            self._note_nothing_left()
         with (
             self._entered(),
             self.requests.catching_signals(),
@@ -236,6 +238,13 @@ class Loop:
                 f"the loop left epoch {self._epoch} early, so its other batches are skipped. To "
                 "pause, leave both loops; to end the run, call trainer.finish()."
             )
+
+    def _note_nothing_left(self) -> None:
+        more = "finish() has ended it, so" if self._finished else "Ask for more epochs or steps, or"
+        self.world.note(
+            f"the run is already at step {self.step.count}, and this loop has nothing left to "
+            f"train. {more} use another folder for a new run."
+        )
 
     def _total_steps(self, epochs: int) -> int | None:
         with suppress(TypeError):  # A stream may have no length.

@@ -27,8 +27,8 @@ SUM = (
     "with each further micro-batch or worker.\nReturn instep.Sum(loss)."
 )
 OTHER_COUNT = (
-    "is a mean over something other than what it states, such as labels that are not ignored, or "
-    "class weights, so the split changes what each sample counts for.\nReturn "
+    "divides by another count than instep weighs it with, as with ignore_index or class weights. "
+    "So the split changes what each sample counts for.\nReturn "
     "instep.Mean(loss, count), with the count that it divides by."
 )
 COUPLED = (
