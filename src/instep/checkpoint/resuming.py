@@ -104,17 +104,8 @@ class Resume:
             raise Damaged(f"{entry.name}/{manifest.NAME}", MISSING)
         opened = self._on_all(lambda: self._open(entry) if world.rank == holders[0] else None)
         described, best, contents = world.group.broadcast("resuming", opened, holders[0])
-        reader = Reader(files, described, where)
-        if contents is None and len(self._held) > 1:
-            self._fetch([described["shared"], *described["own"]])
 
-        def select() -> Restored:
-            if contents is None:
-                document = reader.document(described["shared"])
-                shared, self.table = encoding.decode(document), document["tensors"]
-            else:
-                shared = contents.shared(world.device)
-            workers = WorkerStates(reader) if contents is None else contents.workers()
+        def select(shared: dict[str, Any], workers: Sequence[dict[str, Any]]) -> Restored:
             resized = len(workers) != world.size
             own = dict(workers[0 if resized else world.rank])
             run = self._folder.location
@@ -123,10 +114,18 @@ class Resume:
                 selector.select(restored)
             return replace(restored, workers=())
 
-        restored = self._on_all(select)
-        if contents is None:
-            self._fill(reader, restored)
+        if contents is not None:  # Format 1, which every worker now has whole.
+            return self._on_all(lambda: select(contents.shared(world.device), contents.workers()))
+        reader = Reader(files, described, where)
+        self._fetch([described["shared"], *described["own"]])
+        restored = self._on_all(lambda: select(self._shared_state(reader), WorkerStates(reader)))
+        self._fill(reader, restored)
         return restored
+
+    def _shared_state(self, reader: Reader) -> dict[str, Any]:
+        document = reader.document(reader.manifest["shared"])
+        self.table = document["tensors"]
+        return encoding.decode(document)
 
     def _open(self, entry: Entry) -> tuple[dict[str, Any], Any, format1.Contents | None]:
         catalog, listing = self._catalog, self._listings[self._world.rank]
@@ -149,13 +148,14 @@ class Resume:
                 for state, _ in states
             ]
         )
-        if len(self._held) > 1:
-            self._fetch([file for plan in plans for file in plan])
+        self._fetch([file for plan in plans for file in plan])
         pairs = list(zip(states, plans, strict=True))
         self._on_all(lambda: [reader.fill(state, plan, device) for (state, device), plan in pairs])
 
     def _fetch(self, files: list[str]) -> None:
         """Copy to this worker's disk those that only another one has."""
+        if len(self._held) == 1:
+            return
         group, folder = self._world.group, self._folder
         with group.calls("resuming"):
             mine = {f"{CHECKPOINTS}/{file}" for file in files}
