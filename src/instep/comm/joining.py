@@ -4,7 +4,6 @@ import atexit
 import os
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -27,8 +26,6 @@ from instep.topology.launchers import Topology, detect, refuse_unused_allocation
 _MOST_CONNECTED_AT_ONCE = 16
 # NCCL passes over these unless it finds no other.
 _UNLIKELY_INTERFACES = ("lo", "docker", "virbr")
-# NCCL ends the process at its timeout with no cause, so the watchdog must come first.
-_BACKEND_GRACE = 60
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
     kind = device.default_kind() if wanted is None else wanted.type
     store, met, address = _meet(topology, _describe(topology, kind, wanted), adopted, timeout)
     names = host_names(met.shared)
-    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1)
+    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1, timeout)
 
     watchdog = None
     if size > 1:
@@ -72,7 +69,7 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
             transport.backend = device.backend_for(kind) if met.shared["own_devices"] else None
         _choose_interfaces(address, transport.backend)
         if not adopted:
-            _start_default_group(store, transport, size, timeout)
+            _start_default_group(store, transport, size)
         for thread in THREADS if size > 1 else ():
             transport.links[thread] = GlooLinks(dist.PrefixStore(thread, store), rank, size)
     atexit.register(_leave, os.getpid(), watchdog, adopted)
@@ -136,9 +133,7 @@ def _choose_interfaces(address: str, backend: str | None) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
-def _start_default_group(
-    store: dist.Store, transport: Transport, size: int, timeout: float
-) -> None:
+def _start_default_group(store: dist.Store, transport: Transport, size: int) -> None:
     """For the user's own calls."""
     on_device = f"cpu:gloo,{transport.device.type}:{transport.backend}"
     with connecting_lazily() if size > _MOST_CONNECTED_AT_ONCE else nullcontext():
@@ -147,7 +142,7 @@ def _start_default_group(
             store=store,
             rank=transport.rank,
             world_size=size,
-            timeout=timedelta(seconds=timeout + _BACKEND_GRACE * bool(transport.backend)),
+            timeout=transport.backend_timeout,
         )
 
 

@@ -12,9 +12,8 @@ import torch.distributed as dist
 #: A rank, and the flat tensor that goes to it or comes from it.
 Transfer = tuple[int, torch.Tensor]
 
-#: The watchdog enforces the user's timeout, and stops its clock at a breakpoint. This one only has
-#: to fit in gloo's milliseconds.
-NEVER = timedelta(days=24)
+# The watchdog enforces the user's timeout. This one only has to fit in gloo's milliseconds.
+_NEVER = timedelta(days=24)
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -46,7 +45,7 @@ class GlooLinks:
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         with connecting_lazily():
-            self._group: Any = dist.ProcessGroupGloo(store, rank, size, NEVER)
+            self._group: Any = dist.ProcessGroupGloo(store, rank, size, _NEVER)
 
     def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int) -> None:
         landing = [t if t.is_cpu else torch.empty_like(t, device="cpu") for _, t in receives]

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from operator import and_
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from instep.comm import shared_memory
 from instep.comm.calls import Calls
 from instep.comm.channel import Channel
 from instep.comm.host_channel import HostChannel, Hosts, slot_bytes
-from instep.comm.links import NEVER, DeviceLinks, Links
+from instep.comm.links import DeviceLinks, Links
 from instep.comm.network_channel import DeviceChannel, NetworkChannel
 from instep.comm.queues import InThread, Postponed, WorkQueue
 from instep.device import CPU, SideStream
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 #: What each of a worker's threads that talk to the others gets links of its own for.
 THREADS = ("main", "sums", "checkpoints")
+# The backend ends the process at its timeout with no cause, so the watchdog must come first. It is
+# still needed: the watchdog cannot see every wait for a device, as in a sharded pass's `.item()`.
+_BACKEND_GRACE = 60
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Transport:
     links: dict[str, Links]
     #: Every worker has a core to itself, so it may poll while it waits.
     polls: bool = False
+    timeout: float = 600
     device: torch.device = CPU
     #: The backend that moves tensors between the workers' devices, as NCCL does, if one can.
     backend: str | None = None
@@ -50,6 +55,10 @@ class Transport:
     @property
     def bytes_sent(self) -> int:
         return sum(channel.bytes_sent for channel in set(self.channels.values()))
+
+    @property
+    def backend_timeout(self) -> timedelta:
+        return timedelta(seconds=self.timeout + _BACKEND_GRACE * bool(self.backend))
 
     def channel(self, group: "Group", device: torch.device, over_network: bool) -> Channel:
         """Every worker must call it."""
@@ -65,7 +74,9 @@ class Transport:
         if self.backend is None:
             return self._over_gloo(group.members, Postponed())
         parts = [list(part) for part in group.partition]
-        mine, _ = dist.new_subgroups_by_enumeration(parts, timeout=NEVER, backend=self.backend)
+        mine, _ = dist.new_subgroups_by_enumeration(
+            parts, timeout=self.backend_timeout, backend=self.backend
+        )
         assert isinstance(mine, dist.ProcessGroup)
         # It connects at first use, which must block where the watchdog can see it.
         dist.all_reduce(torch.zeros(1, device=device), group=mine)
