@@ -5,7 +5,7 @@ comes from the device's own module, where that has it: Apple's has no streams, f
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -190,6 +190,16 @@ def on_current_stream(device: torch.device) -> Callable[[], AbstractContextManag
     if device.type == "cpu" or not hasattr(module, "stream"):
         return nullcontext
     return partial(module.stream, module.current_stream(device))
+
+
+def gradient_nodes(parameters: Iterable[torch.Tensor]) -> list[Any]:
+    """Hold these for a pass, and all gradient hooks run on the stream that is current now.
+
+    Otherwise each runs on the stream on which the model first used its parameter. They must not be
+    held for longer, since each knows its parameter's shape, which a script may change.
+    """
+    trained = (each for each in parameters if each.requires_grad and not each.is_cpu)
+    return list(map(torch.autograd.graph.get_gradient_edge, trained))
 
 
 def graphed(

@@ -90,22 +90,29 @@ def test_buckets_leave_early_beside_an_idle_worker_an_unused_layer_and_a_failure
     assert counts[0] == counts[1] > 11
 
 
-def test_a_parameters_gradient_node_outlives_the_pass():
+def test_a_parameters_gradient_node_is_made_before_a_pass_and_dropped_after_it():
     """A node runs on the stream that it was made on, which must be one for all parameters."""
 
     def work(world):
-        passes = []
+        held, notes = [], []
+
+        def noted(model):
+            return torch.autograd.graph.get_gradient_edge(model[0].weight).node.metadata
 
         def loss_fn(model, batch):
-            noted = torch.autograd.graph.get_gradient_edge(model[0].weight).node.metadata
-            passes.append(noted.setdefault("first pass", len(passes)))
+            noted(model)["seen"] = True
+            held.append("seen" in noted(model))
             return cross_entropy(model, batch)
 
-        trained(world, points(8), loss_fn)
-        return passes
+        model, loader = mlp().to(world.device), instep.Loader(points(8), 4)
+        with mock.patch("instep.parallel.flat.bucket_bytes", lambda _: 64):
+            trainer = instep.Trainer(world, model, adamw(model), loss_fn, loader)
+            for batch in trainer.batches(12):
+                trainer.step(batch)
+                notes.append(dict(noted(model)))
+        return held[-1], notes[-1]
 
-    (passes,) = on_all(1, work)
-    assert len(passes) >= 8 and set(passes) == {0}
+    assert on_all(1, work) == [(True, {})]
 
 
 @needs_a_gpu

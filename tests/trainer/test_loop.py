@@ -207,3 +207,17 @@ def test_a_rerun_that_has_nothing_to_train_says_so(finishes, advice, capfd):
     assert "nothing left" not in capfd.readouterr().err
     on_all(1, work, 2)
     assert f"step 10, and this loop has nothing left to train. {advice}" in capfd.readouterr().err
+
+
+def test_a_second_trainer_takes_a_layer_that_was_resized_in_place():
+    """As `resize_token_embeddings` does it, while the first trainer is still there."""
+
+    def work(world):
+        train(first := make(world, None, model := mlp()), 1)
+        for parameter in model[2].parameters():
+            parameter.data = torch.cat([parameter.data, parameter.data[:1]])
+        before = model[2].weight.detach().clone()
+        train(make(world, None, model), 1)
+        return first.steps, bool((model[2].weight != before).all())
+
+    assert on_all(1, work) == [(5, True)]

@@ -10,6 +10,7 @@ from instep.comm.channel import LocalChannel
 from instep.comm.compression import Compressor
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch, MicroBatch
+from instep.device import gradient_nodes
 from instep.parallel import tree
 from instep.parallel.accumulator import Arrivals, FlatAccumulator
 from instep.parallel.flat import Layout
@@ -56,6 +57,8 @@ class FlatReducer(ABC):
             parameter.grad = None
         if self._passes == 1 and self._overlaps:
             self._follow_arrivals()
+        has_hooks = len(self._layout.buckets) > 1
+        self._nodes = gradient_nodes(self._layout.parameters) if has_hooks else []
         self._passes, self._sent = self._passes + 1, 0
         self._complete: set[int] = set()
         self._assignments = self._assign(batch)
@@ -89,7 +92,7 @@ class FlatReducer(ABC):
     def reduce(self, end: PassEnd) -> Totals:
         for _ in self._assignments if end.failed else ():  # The exchange needs all buffers there.
             pass
-        last = len(self._flat.segments) - 1
+        self._nodes, last = [], len(self._flat.segments) - 1
         # Before the header: a worker that has sent these may be held up by its device until then.
         for segment in range(self._sent, last):
             self._add_up(segment, waits=False)

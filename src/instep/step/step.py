@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from instep import rng
 from instep.checkpoint.parts import Restored, Snapshot
@@ -40,8 +39,6 @@ class _Setup(NamedTuple):
     loss: Loss
     reducer: Reducer
     buffers: BufferMerger
-    #: Held, as by DDP, so that all gradient hooks run on one stream whatever streams a model uses.
-    gradient_edges: list[GradientEdge]
 
 
 @dataclass
@@ -88,7 +85,7 @@ class Step:
         """Leave the gradient of the batch's loss in `.grad`, and return that loss."""
         batch, replica = self._batch, self._strategy.replica
         choice = self._optimizers.choose(optimizer)
-        _, dtype, loss, reducer, buffers, _ = self._setup_for(choice)
+        _, dtype, loss, reducer, buffers = self._setup_for(choice)
         this = self._describe_pass(loss_fn, buffers)
 
         # 1. A forward and a backward pass over each of this worker's micro-batches.
@@ -211,10 +208,10 @@ class Step:
             elif choice in self._restored:
                 reducer.load_state_dict(self._restored.pop(choice), self._own_states)
             ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
-            in_a_pass = self._strategy.in_a_pass(trained.parameters)
-            loss = self._make_loss(trained._replace(parameters=in_a_pass))
-            edges = list(map(get_gradient_edge, in_a_pass))
-            self._setups[choice] = _Setup(ids, dtype, loss, reducer, buffers, edges)
+            loss = self._make_loss(
+                trained._replace(parameters=self._strategy.in_a_pass(trained.parameters))
+            )
+            self._setups[choice] = _Setup(ids, dtype, loss, reducer, buffers)
         return self._setups[choice]
 
     def save(self, snapshot: Snapshot) -> None:

@@ -15,6 +15,7 @@ from instep import shards
 from instep.comm.channel import Channel
 from instep.comm.group import Group
 from instep.data.plan import LocalBatch, MicroBatch
+from instep.device import gradient_nodes
 from instep.errors import UsageError
 from instep.means import Values
 from instep.parallel.accumulator import FlatAccumulator
@@ -108,6 +109,7 @@ class ShardedReducer:
             bucket.sum.begin(batch.global_micro_batches)
             for shard in bucket.shards.values():
                 shard.grad = None
+        self._nodes = gradient_nodes(whole for unit in self.buckets for whole in unit.gathered)
         self.exchange.open(self._roots, self._receive)
         return self._assign(self._flat.accumulate(batch))
 
@@ -133,6 +135,7 @@ class ShardedReducer:
             channel.scatter(bucket.sum.total, senders, fill, take)
 
     def reduce(self, end: PassEnd) -> Totals:
+        self._nodes = []
         self.exchange.close(end.failed)
         for bucket in self.buckets.values():
             bucket.sum.end()
