@@ -2,6 +2,7 @@ import sys
 import threading
 
 from instep import tracebacks
+from tests.processes import run
 
 
 def test_another_threads_line_is_read():
@@ -13,10 +14,39 @@ def test_another_threads_line_is_read():
     line, is_debugging = tracebacks.sample(thread.ident)
     leave.release()
     thread.join()
-    assert line.startswith("test_tracebacks.py:10 (thread = ") and not is_debugging
+    assert line.startswith("test_tracebacks.py:11 (thread = ") and not is_debugging
     assert tracebacks.sample(thread.ident) == ("an unknown line", False)
 
 
-def test_a_frame_that_was_freed_meanwhile_is_an_unknown_line(monkeypatch):
-    monkeypatch.setattr(sys, "_current_frames", lambda: {7: object()})
-    assert tracebacks.sample(7) == ("an unknown line", False)
+SAMPLING_AMONG_FINALIZERS = """
+import gc, threading, time
+from instep import tracebacks
+
+main = threading.get_ident()
+
+class Cycle:
+    def __init__(self):
+        self.me = self
+
+    def __del__(self):
+        time.sleep(1e-4)  # Lets the main thread return from the frames that are being read.
+
+def watch():
+    for _ in range(500):
+        Cycle()
+        assert tracebacks.sample(main)[0] != "an unknown line"
+    print("done", gc.isenabled())
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(0)
+
+gc.set_threshold(10)
+(thread := threading.Thread(target=watch)).start()
+while thread.is_alive():
+    descend(300)
+    descend(40)
+"""
+
+
+def test_a_collection_during_a_sample_does_not_crash_the_process():
+    assert "done True" in run(sys.executable, "-c", SAMPLING_AMONG_FINALIZERS)

@@ -1,11 +1,15 @@
 """Finding the user's own lines in a stack, so that a failure reads as one short message."""
 
+import gc
 import inspect
 import linecache
 import opcode
 import sys
 import sysconfig
+import threading
 import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,6 +21,7 @@ _JOBS = str(Path(_PACKAGE, "jobs"))
 _STANDARD = ("<frozen", "<string>", sysconfig.get_path("stdlib"))
 _MOST_FRAMES = 7
 _UNKNOWN = "an unknown line"
+_sampling = threading.Lock()
 
 
 def is_users(filename: str) -> bool:
@@ -27,7 +32,11 @@ def is_users(filename: str) -> bool:
 
 def user_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, as 'train.py:42 (its text)'."""
-    stack = [(f.f_code.co_filename, number) for f, number in traceback.walk_stack(frame)]
+    return _users_place(traceback.walk_stack(frame))
+
+
+def _users_place(frames: Iterable[tuple[FrameType, int]]) -> str:
+    stack = [(frame.f_code.co_filename, number) for frame, number in frames]
     for filename, number in [each for each in stack if is_users(each[0])] or stack:
         return place(filename, number or 0)
     return _UNKNOWN
@@ -46,13 +55,24 @@ def is_in_a_for_statement(frame: FrameType | None) -> bool:
 
 def sample(thread: int) -> tuple[str, bool]:
     """Another thread's `user_line`, and whether a debugger that builds on bdb has stopped it."""
-    if (frame := sys._current_frames().get(thread)) is None:
-        return _UNKNOWN, False
-    try:
-        modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
-        return user_line(frame), "bdb" in modules
-    except AttributeError:  # Python 3.11 can give a freed object for a running thread's frame.
-        return _UNKNOWN, False
+    with _without_collections():
+        frame = sys._current_frames().get(thread)
+        stack = list(traceback.walk_stack(frame)) if frame else []
+    return _users_place(stack), any(each.f_globals.get("__name__") == "bdb" for each, _ in stack)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it makes the object for another thread's frame. If a
+    finalizer then lets that thread run on, the frame is freed, and the process crashes."""
+    with _sampling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def line_of(function: Any) -> str:
