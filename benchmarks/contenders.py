@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import instep
 from benchmarks.workloads import LR, PerSample, Workload
-from instep.jobs import cifar10
 from instep.jobs.common.options import Options
 from instep.jobs.common.run import Run
 
@@ -109,7 +108,7 @@ def job(work: Workload, folder: Path, parts: int | None = None, **flags: bool) -
         **flags,
     )
     run = Run(options, global_batch=0)
-    model = run.place(work.model(), cifar10.PLAIN_UP_TO if work.name == "cifar10" else 0)
+    model = run.place(work.model())
     loader, optimizer = run.loader(TensorDataset(*work.tensors())), run.sgd(model.parameters())
     small = work.name != "inception"
     return model, _steps(run.trainer(model, optimizer, work.loss_fn, loader, small=small))

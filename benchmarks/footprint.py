@@ -20,7 +20,7 @@ from torch import nn
 import instep
 from benchmarks.contenders import CONTENDERS, INSTEP, TORCHRUN
 from benchmarks.workloads import WORKLOADS, PerSample
-from instep.hardware import peak_memory
+from instep.topology.hardware import peak_memory
 
 FIRST_STEP = """
 import sys, torch

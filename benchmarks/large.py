@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
 import instep
-from instep.hardware import peak_memory
+from instep.topology.hardware import peak_memory
 
 Block = nn.TransformerEncoderLayer
 

@@ -13,8 +13,8 @@ import psutil
 from PIL import Image
 
 import instep
-from instep.hardware import peak_memory
 from instep.jobs.images.listing import list_folder
+from instep.topology.hardware import peak_memory
 
 CLASSES = 10
 # Hard links keep the folder small on disk. A file system limits how many one file may have.

@@ -22,7 +22,7 @@ import instep
 from benchmarks import contenders
 from benchmarks.contenders import INSTEP
 from benchmarks.workloads import WORKLOADS, PerSample
-from instep.comm import brackets
+from instep.comm.collectives import brackets
 from instep.parallel import tree
 from tests import exact_model
 from tests.simulation import PER_HOST, Job

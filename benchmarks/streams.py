@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 import instep
 from benchmarks.large import Gpt, ratio
 from instep.data.source import make_source
-from instep.hardware import peak_memory
+from instep.topology.hardware import peak_memory
 
 BATCH, MICRO_BATCH, FILES = 256, 32, 16
 

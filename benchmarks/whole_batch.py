@@ -18,9 +18,9 @@ from torchvision.models import resnet18
 
 import instep
 from benchmarks.workloads import WORKLOADS
-from instep.hardware import peak_memory
+from instep.engine.carried import CarriedState
 from instep.jobs import mnist
-from instep.step.carried import CarriedState
+from instep.topology.hardware import peak_memory
 
 BATCH, MICRO_BATCH = 2048, 64
 ENCODERS = {

@@ -9,8 +9,8 @@ import os
 import torch
 
 import instep
-from instep import evaluation
-from instep.trainer import checks
+from instep.engine import checks
+from instep.trainer import evaluation
 from tests import stand_in
 
 VARIABLE = "INSTEP_TEST_DEVICE"

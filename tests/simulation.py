@@ -15,18 +15,19 @@ from unittest import mock
 
 import torch
 
-from instep import hardware
-from instep.comm import network, relay
-from instep.comm.calls import Calls
-from instep.comm.group import Group
-from instep.comm.joining import host_names
-from instep.comm.master import Retry
-from instep.comm.network_channel import NetworkChannel
-from instep.comm.placement import place
-from instep.comm.queues import Postponed
-from instep.comm.rendezvous import meet
-from instep.comm.transport import Transport
+from instep.comm import network
+from instep.comm.collectives.group import Group
+from instep.comm.collectives.network_channel import NetworkChannel
+from instep.comm.collectives.queues import Postponed
+from instep.comm.collectives.transport import Transport
+from instep.comm.joining.job import host_names
+from instep.comm.joining.master import Retry
+from instep.comm.joining.placement import place
+from instep.comm.joining.rendezvous import meet
+from instep.comm.watchdog import relay
+from instep.comm.watchdog.calls import Calls
 from instep.parallel import tree
+from instep.topology import hardware
 from tests.reference import tree_sum
 
 PER_HOST = 8

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from instep import UsageError
-from instep.hardware import Resources, assign_gpus, cpu_quota, share_cores, workers_by_host
+from instep.topology.hardware import Resources, assign_gpus, cpu_quota, share_cores, workers_by_host
 
 
 def worker(machine="m", cpus=(0, 1), gpus=(), host=None):

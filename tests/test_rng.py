@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from instep import rng
+from instep.base import rng
 
 
 class Drawing:
@@ -19,7 +19,7 @@ class Drawing:
 def loaded(dataset, spans):
     seeds = rng.SampleSeeds()
     with rng.ForkedRng(torch.device("cpu")):
-        return [row for span in spans for row in seeds.load(dataset, span, (0,), span)]
+        return [row for span in spans for row in seeds.load(dataset, span, (0,), span, ())]
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.random, np.random.randn])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -56,6 +57,16 @@ class Trial:
         assert warnings == []
         assert_close(weights, self.plain(plain_loss, plain_model))
 
-    def warning(self, workers):
-        (warning,) = self.run(workers)[1]
-        return warning
+    def stop(self, workers, kind=instep.UsageError):
+        """The message with which every worker stops, while it still has the first weights."""
+
+        def work(world):
+            trainer = self.trainer(world)
+            with pytest.raises(kind) as caught:
+                train(trainer)
+            return trainer.model.state_dict(), str(caught.value)
+
+        weights, messages = zip(*on_all(workers, work), strict=True)
+        assert_close(weights, self.make_model().state_dict(), tolerance=0)
+        assert len(set(messages)) == 1
+        return messages[0]

@@ -19,13 +19,19 @@ run           all steps, over any number of restarts, and the folder that record
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from instep.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from instep.carry import carried as carried
+    from instep.base.means import Mean as Mean
+    from instep.base.means import Sum as Sum
     from instep.checkpoint.keep import Keep as Keep
     from instep.checkpoint.saved_run import Checkpoint as Checkpoint
     from instep.checkpoint.saved_run import SavedRun as SavedRun
     from instep.data.lanes.stream import Stream as Stream
     from instep.data.loader import Loader as Loader
+    from instep.engine.carried import carried as carried
+    from instep.engine.engine import Engine as Engine
+    from instep.engine.global_loss import GlobalLoss as GlobalLoss
     from instep.errors import CheckpointError as CheckpointError
     from instep.errors import DataError as DataError
     from instep.errors import InstepError as InstepError
@@ -33,44 +39,40 @@ if TYPE_CHECKING:
     from instep.errors import NonFiniteError as NonFiniteError
     from instep.errors import UsageError as UsageError
     from instep.errors import WorkerError as WorkerError
-    from instep.evaluation import evaluate as evaluate
-    from instep.evaluation import predict as predict
-    from instep.global_loss import GlobalLoss as GlobalLoss
     from instep.launcher.function import launch as launch
-    from instep.means import Mean as Mean
-    from instep.means import Sum as Sum
     from instep.parallel.sharded.shard import shard as shard
     from instep.parallel.sync import AllReduce as AllReduce
     from instep.parallel.sync import DiLoCo as DiLoCo
     from instep.parallel.sync import LocalSGD as LocalSGD
+    from instep.tensors.weights import fingerprint as fingerprint
+    from instep.trainer.evaluation import evaluate as evaluate
+    from instep.trainer.evaluation import predict as predict
     from instep.trainer.trainer import Trainer as Trainer
-    from instep.weights import fingerprint as fingerprint
     from instep.world import World as World
     from instep.world import init as init
 
 # Names load on first use, so that the command line and the launcher never import torch.
 _NAMES = {
-    "carry": "carried",
+    "engine.carried": "carried",
+    "engine.engine": "Engine",
     "checkpoint.keep": "Keep",
     "checkpoint.saved_run": "Checkpoint SavedRun",
     "data.lanes.stream": "Stream",
     "data.loader": "Loader",
     "errors": "CheckpointError DataError InstepError MismatchError NonFiniteError UsageError "
     "WorkerError",
-    "evaluation": "evaluate predict",
-    "global_loss": "GlobalLoss",
+    "trainer.evaluation": "evaluate predict",
+    "engine.global_loss": "GlobalLoss",
     "launcher.function": "launch",
-    "means": "Mean Sum",
+    "base.means": "Mean Sum",
     "parallel.sharded.shard": "shard",
     "parallel.sync": "AllReduce DiLoCo LocalSGD",
     "trainer.trainer": "Trainer",
-    "weights": "fingerprint",
+    "tensors.weights": "fingerprint",
     "world": "World init",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
-
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

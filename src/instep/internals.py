@@ -1,9 +1,8 @@
-"""Every private part of torch that a worker uses. docs/architecture.md has what each one gains.
+"""The private parts of torch that instep uses. docs/architecture.md has what each one gains.
 
-A test fails when torch changes one. The shortcut for SGD has a public fallback.
+A test fails when torch changes one.
 """
 
-import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,14 +15,15 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
-from torch.optim import SGD, Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data._utils import worker as loader_process
 
 __all__ = ["BatchNorm", "NormBase", "TorchDispatchMode"]
 
 _NO_STAGE = nullcontext()
-_EXTRAS = ("weight_decay", "nesterov", "maximize", "dampening")
+_NARROW_FLOAT = torch.zeros((), dtype=torch.float16, device="cpu")
+_NARROW_INTEGER = torch.zeros((), dtype=torch.int8, device="cpu")
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
@@ -68,7 +68,18 @@ def saved(node: Any, name: str) -> Any:
     """
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
         return None
-    return getattr(node, f"_saved_{name}", None)
+    value = getattr(node, f"_saved_{name}", None)
+    if type(value) is not torch.Tensor or value.ndim or name not in ("self", "other"):
+        return value
+    # An operand that was a Python number comes as a tensor that promotes no other's type.
+    with outside_dispatch_modes() if is_recorded() else nullcontext():
+        narrow = _NARROW_FLOAT if value.is_floating_point() else _NARROW_INTEGER
+        is_number = (
+            value.is_cpu
+            and value.itemsize == 8
+            and torch.result_type(value, narrow) == narrow.dtype
+        )
+        return value.item() if is_number else value
 
 
 def pickled_tensor(storage: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
@@ -87,6 +98,20 @@ def outside_loader_process() -> Iterator[None]:
         loader_process._worker_info = info
 
 
+def has_scheduler(optimizer: Optimizer) -> bool:
+    """Whether one of torch's schedulers has wrapped its `step`, as all but one kind do."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def is_recorded() -> bool:
+    """Whether a dispatch mode, such as `capture`'s, sees the operators that run now."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
@@ -102,11 +127,11 @@ def stage(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(f"instep: {name}") if is_on else _NO_STAGE
 
 
-def compile_in_buckets(function: Callable[..., Any], bucket_bytes: int) -> Callable[..., Any]:
-    """`torch.compile`, with the graph split as for DDP, so that gradients come a part at a time."""
-    splitter = import_module("torch._dynamo.backends.distributed").DDPOptimizer
+def compiler_backend(bucket_bytes: int | None) -> Callable[..., Any]:
+    """Inductor. With buckets it splits graphs as for DDP, so gradients come a part at a time."""
     inductor = import_module("torch._dynamo.backends.registry").lookup_backend("inductor")
-    return torch.compile(function, backend=splitter(bucket_bytes, inductor).compile_fn)
+    splitter = import_module("torch._dynamo.backends.distributed").DDPOptimizer
+    return inductor if bucket_bytes is None else splitter(bucket_bytes, inductor).compile_fn
 
 
 def replace_cpu_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
@@ -126,72 +151,3 @@ def replace_cpu_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-def optimizer_step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
-    if not (type(optimizer) is SGD and _has_plain_step(optimizer) and _step_sgd(optimizer)):
-        groups = _partly_new_groups(optimizer) if type(optimizer) is SGD else []
-        for group in groups:
-            group["fused"] = False
-        try:
-            optimizer.step()
-        finally:
-            for group in groups:
-                group["fused"] = True
-
-
-def _partly_new_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Fused SGD fails where only some parameters have a momentum, as after unfreezing."""
-
-    def is_partly_new(group: dict[str, Any]) -> bool:
-        used = (optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
-        return len({state.get("momentum_buffer") is None for state in used}) > 1
-
-    return [group for group in optimizer.param_groups if group["fused"] and is_partly_new(group)]
-
-
-def _has_plain_step(optimizer: Optimizer) -> bool:
-    """Whether nothing but its class's own `step` would run."""
-    own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
-    # A registry of hooks that torch has renamed counts as not empty.
-    return (
-        "found_inf" not in own
-        and ("step" not in own or _is_a_schedulers(own["step"]))
-        and not own.get("_optimizer_step_pre_hooks", True)
-        and not own.get("_optimizer_step_post_hooks", True)
-        and not shared.get("_global_optimizer_pre_hooks", True)
-        and not shared.get("_global_optimizer_post_hooks", True)
-    )
-
-
-def _is_a_schedulers(step: Any) -> bool:
-    # A wrapper of the scheduler's wrapper may have copied its mark, but not its code.
-    return hasattr(step, "_wrapped_by_lr_sched") and "lr_scheduler" in step.__code__.co_filename
-
-
-def _step_sgd(optimizer: Optimizer) -> bool:
-    """False, with nothing changed, where the step needs more than the usual kernels."""
-    work, state = [], optimizer.state
-    for group in optimizer.param_groups:
-        extras = not group["fused"] and any(group[name] for name in _EXTRAS)
-        if extras or group["differentiable"] or type(group["lr"]) is not float:
-            return False
-        parameters = [p for p in group["params"] if p.grad is not None]
-        velocities = [state[p].get("momentum_buffer") for p in parameters if group["momentum"]]
-        if len({p.dtype for p in parameters}) != 1 or any(v is None for v in velocities):
-            return False
-        work.append((group, parameters, [p.grad for p in parameters], velocities))
-    with torch.no_grad():
-        for group, parameters, gradients, velocities in work:
-            if group["fused"]:
-                settings = {name: group[name] for name in ("lr", "momentum", *_EXTRAS)}
-                settings["is_first_step"] = False
-                torch._fused_sgd_(parameters, gradients, velocities, **settings)
-                continue
-            if velocities:
-                torch._foreach_mul_(velocities, group["momentum"])
-                torch._foreach_add_(velocities, gradients)
-            torch._foreach_add_(parameters, velocities or gradients, alpha=-group["lr"])
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler looks for it.
-    return True

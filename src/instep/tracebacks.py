@@ -1,9 +1,7 @@
 """Finding the user's own lines in a stack, so that a failure reads as one short message."""
 
 import gc
-import inspect
 import linecache
-import opcode
 import sys
 import sysconfig
 import threading
@@ -44,13 +42,6 @@ def _users_place(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def current_line() -> str:
     return user_line(sys._getframe())
-
-
-def is_in_a_for_statement(frame: FrameType | None) -> bool:
-    """Whether the function that asks, through any generators, for the next item is a `for` loop."""
-    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is None or frame.f_code.co_code[frame.f_lasti] == opcode.opmap["FOR_ITER"]
 
 
 def sample(thread: int) -> tuple[str, bool]:

@@ -4,14 +4,15 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
-from instep import hardware, rng
-from instep.comm.joining import Job, join
-from instep.comm.objects import as_received
+from instep.base import rng
+from instep.comm.collectives.objects import as_received
+from instep.comm.joining.job import Job, join
 from instep.device import kinds, processor_name
 from instep.errors import UsageError, notice, whole_number
 
@@ -38,6 +39,8 @@ class World:
         self.is_main = self.rank == 0
         #: The warnings so far, each under a key for its cause.
         self.warnings: dict[str, str] = {}
+        #: Numbers the calls of `instep.predict`, each of which draws anew.
+        self.predictions = count()
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
@@ -127,8 +130,6 @@ def init(
     _set_deterministic(exact)
     if _job is None:
         _job = join(wanted, timeout)
-        if _job.group.transport.device.type == "cpu":
-            hardware.keep_freed_memory()
     joined = _job.group.transport.device
     if wanted is not None and wanted.type != joined.type:
         raise UsageError(f"This process has joined on {joined}. Restart it to use {wanted}.")

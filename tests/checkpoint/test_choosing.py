@@ -103,9 +103,10 @@ def test_the_best_at_a_step_that_is_saved_again_is_one_checkpoint():
     assert_close([run.weights("best")], run.weights(run.checkpoint("best").steps), 0)
 
 
-def test_a_metric_that_never_comes_is_warned_of():
-    training(epochs=1, keep=instep.Keep(highest="acuracy"))
-    assert "no trainer.evaluate gave 'acuracy'" in summary("run")["warnings"][0]
+def test_a_metric_that_never_comes_is_an_error_once_the_run_is_saved():
+    with pytest.raises(instep.UsageError, match=r"no trainer\.evaluate gave 'acuracy'"):
+        training(epochs=1, keep=instep.Keep(highest="acuracy"))
+    assert summary("run")["steps"] == 4
 
 
 def spiking(world, folder, rate, **options):

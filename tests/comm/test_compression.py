@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.comm.compression import Compressor, decode, encode
+from instep.comm.collectives.compression import Compressor, decode, encode
 from tests.processes import on_all
 
 pytestmark = pytest.mark.warm

@@ -1,4 +1,4 @@
-from instep.comm.diagnosis import Call, WorkerStatus, diagnose
+from instep.comm.watchdog.diagnosis import Call, WorkerStatus, diagnose
 
 
 def worker(rank, ordinal, name="", unchanged=0, unheard=0, **more):

@@ -5,8 +5,8 @@ import time
 import pytest
 
 import instep
-from instep.comm import pace
-from instep.comm.pace import Pace, Paces, SlowWorkers
+from instep.comm.watchdog import pace
+from instep.comm.watchdog.pace import Pace, Paces, SlowWorkers
 from instep.tracking import meter
 from tests.processes import on_all, rows, slow
 from tests.reference import OneByOne, cross_entropy, mlp, points, sgd, train

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import instep
-from instep.comm.diagnosis import EXIT
-from instep.comm.pace import Pace
+from instep.comm.watchdog.diagnosis import EXIT
+from instep.comm.watchdog.pace import Pace
 from instep.errors import Verdict
 from tests import exact_model
 from tests.processes import on_all, outcome, rows, slow, wait_until

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import instep
-from instep.comm.diagnosis import diagnose
+from instep.comm.watchdog.diagnosis import diagnose
 from tests.processes import Running, error_on, on_all, slow, under, wait_until
 from tests.reference import cross_entropy, mlp, points, sgd
 
@@ -162,7 +162,7 @@ def test_main_first_outlasts_the_timeout_but_not_worker_0():
             judged.append(diagnose([replace(s, unchanged=3600) for s in statuses], timeout))
             return judged[-1]
 
-        with mock.patch("instep.comm.relay.diagnose", an_hour_later):
+        with mock.patch("instep.comm.watchdog.relay.diagnose", an_hour_later):
             wait_until(lambda: len(judged) > 1)
 
     assert on_all(2, work, for_an_hour_by_the_watchdogs_clock) == [0, 1]

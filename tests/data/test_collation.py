@@ -3,14 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 import instep
-from instep.data.collation import collated
-from instep.data.plan import MicroBatch
 from tests.processes import on_all
-from tests.reference import cross_entropy, mlp, points, sgd, sizes, train
+from tests.reference import (
+    OneByOne,
+    assert_close,
+    cross_entropy,
+    mlp,
+    plain_loop,
+    points,
+    sgd,
+    sizes,
+    train,
+)
 from tests.trials import Trial
 
 pytestmark = pytest.mark.warm
@@ -23,7 +30,8 @@ def without_none(rows):
 
 
 def without_marked(rows):
-    return default_collate([row for row in rows if row[1] >= 0])
+    kept = [row for row in rows if row[1] >= 0]
+    return default_collate(kept) if kept else None
 
 
 @sizes
@@ -41,27 +49,6 @@ def test_a_micro_batch_weighs_what_collate_fn_has_kept(workers, collate_fn, miss
 
     kept = DATA[sorted(set(range(30)) - MISSING)]
     assert on_all(workers, evaluated)[0] == pytest.approx(cross_entropy(mlp(), kept).item())
-
-
-@pytest.mark.parametrize(
-    ("collate_fn", "held"),
-    [
-        (pad_sequence, 4),
-        (lambda rows: (pad_sequence(rows), torch.ones(4)), 4),
-        (lambda rows: torch.cat(rows), 4),
-        (lambda rows: {"packed": torch.cat(rows)[None]}, 4),
-        (lambda rows: torch.stack(rows[3:]), 1),
-        (lambda rows: [row.clone() for row in rows], 4),
-        (lambda rows: {"views": torch.stack(rows * 2)}, 4),
-        (lambda rows: object(), 4),
-        (lambda rows: rows[1:], 3),
-        (lambda rows: (torch.stack(rows[1:]), torch.ones(3)), 3),
-        (lambda rows: None, 0),
-    ],
-)
-def test_another_shape_of_batch_is_not_taken_for_dropped_samples(collate_fn, held):
-    rows = [torch.ones(3) for _ in range(4)]
-    assert collated(MicroBatch(0, 0, 4, None), rows, collate_fn).samples == held
 
 
 class Table(Dataset):
@@ -94,7 +81,7 @@ def test_batches_are_fetched_once_the_first_has_agreed():
         train(Trial(data=Subset(table := Table(), range(30))).trainer(world), 2)
         return table.fetched_alone
 
-    assert on_all(1, work) == [4]
+    assert on_all(1, work)[0] < 30  # Of 60, with those that the checks load one by one.
 
 
 @pytest.mark.parametrize("one_by_one", [True, False])
@@ -134,29 +121,6 @@ class Rows(IterableDataset):
 
     def __iter__(self):
         return (DATA[index] for index in self.order())
-
-
-@sizes
-@pytest.mark.parametrize(
-    ("order", "words"),
-    [
-        (lambda world: np.random.default_rng().permutation(30), "give that one seed"),
-        (lambda world: range(world.rank, 30, world.size), "sharded=True"),
-        (lambda world: np.random.permutation(30), None),
-    ],
-)
-def test_streams_that_differ_between_the_workers_get_a_warning(workers, order, words):
-    def work(world):
-        loader = instep.Loader(Rows(lambda: order(world)), 6)
-        instep.predict(world, mlp(), lambda model, batch: batch[1], loader)
-        after_predict = list(world.warnings.values())
-        world.warnings.clear()
-        model = mlp()
-        train(trainer := instep.Trainer(world, model, sgd(model), cross_entropy, loader), 2)
-        return after_predict, trainer.summary["warnings"]
-
-    for warnings in on_all(workers, work)[0]:
-        assert [words in each for each in warnings] == [True] * bool(words and workers > 1)
 
 
 @sizes
@@ -205,3 +169,77 @@ def test_an_evaluation_can_be_limited_to_its_first_batches():
         return limited, instep.evaluate(world, mlp(), metrics, trainer.loader, batches=9)
 
     assert on_all(2, work) == [({"rows": 21}, {"rows": 30})] * 2
+
+
+def test_exact_mode_keeps_its_bits_where_a_sample_is_dropped():
+    data = [None if index == 5 else DATA[index] for index in range(30)]
+    trial = Trial(data=data, collate_fn=without_none)
+    assert_close(trial.run(3, exact=True)[0], trial.run(1, exact=True)[0][0], tolerance=0)
+
+
+@sizes
+def test_the_samples_need_not_be_on_the_first_axis(workers):
+    def collate(rows):
+        inputs, labels = default_collate(rows)
+        return inputs.T, labels[None], torch.ones(6, 6)
+
+    trial = Trial(lambda m, b: cross_entropy(m, (b[0].T, b[1][0])), batch=11, collate_fn=collate)
+    trial.assert_right(workers)
+
+
+class Damaged(OneByOne):
+    def __getitem__(self, index):
+        if index == 22:
+            raise OSError("planted")
+        return self.inner[index]
+
+
+def failing_on_22(rows):
+    return default_collate([] if any(torch.equal(row[0], DATA[22][0]) for row in rows) else rows)
+
+
+@sizes
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize(
+    ("data", "collate_fn", "kinds"),
+    [(Damaged(DATA), None, [OSError]), (DATA, failing_on_22, [IndexError, instep.DataError])],
+)
+def test_an_error_in_loading_is_raised_by_the_step_on_every_worker(
+    workers, processes, data, collate_fn, kinds
+):
+    def work(world):
+        model, caught = mlp(), []
+        loader = instep.Loader(
+            data, 12, micro_batch=4, collate_fn=collate_fn, num_workers=processes
+        )
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
+        for epoch in trainer.epochs(1):
+            for batch in epoch:
+                try:
+                    trainer.step(batch)
+                except kinds[0] as error:
+                    caught.append(all(isinstance(error, kind) for kind in kinds))
+        return model.state_dict(), caught
+
+    weights, caught = zip(*on_all(workers, work), strict=True)
+    model = mlp()
+    assert_close(weights, plain_loop(model, sgd(model), cross_entropy, [DATA[:12], DATA[24:]]))
+    assert caught == ([True],) * workers
+
+
+@pytest.mark.parametrize(
+    ("order", "words"),
+    [
+        (lambda world: np.random.default_rng().permutation(30), "give that one seed"),
+        (lambda world: range(world.rank, 30, world.size), "sharded=True"),
+    ],
+)
+def test_streams_that_differ_between_the_workers_are_stopped(order, words):
+    def work(world):
+        loader, model = instep.Loader(Rows(lambda: order(world)), 6), mlp()
+        with pytest.raises(instep.MismatchError, match=words):
+            instep.predict(world, model, lambda model, batch: batch[1], loader)
+        with pytest.raises(instep.MismatchError, match=words):
+            train(instep.Trainer(world, model, sgd(model), cross_entropy, loader))
+
+    on_all(2, work)

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import instep
-from instep.data.nested import collate
+from instep.tensors.nested import collate
 from tests.reference import points
 
 DATA = points(10)

@@ -32,7 +32,7 @@ def seen_by_step(world, loader, epochs):
 
     def loss_fn(model, batch):
         seen[-1][-1].extend(batch[0].tolist())
-        return model[0].bias.sum()
+        return instep.Mean(model[0].bias.sum(), 1)
 
     trainer = instep.Trainer(world, model, sgd(model), loss_fn, loader)
     for epoch in trainer.epochs(epochs):
@@ -290,7 +290,7 @@ def rows_of_a_changing_data_set(world):
 
     def loss_fn(model, batch):
         seen.append(batch[0].tolist())
-        return model[0].bias.sum()
+        return instep.Mean(model[0].bias.sum(), 1)
 
     trainer = instep.Trainer(world, model, sgd(model), loss_fn, instep.Loader(subset, 2))
     for epoch in trainer.epochs(4):

@@ -13,6 +13,7 @@ from instep.jobs import toy
 from instep.jobs.common.options import Options
 from tests import devices, exact_model, transformer
 from tests.data.test_sources import rows_of_a_changing_data_set
+from tests.engine.test_step import sequences, token_loss
 from tests.processes import error_on, on_all, outcome, slow, summary
 from tests.reference import (
     OneByOne,
@@ -25,7 +26,6 @@ from tests.reference import (
     points,
     train,
 )
-from tests.step.test_step import sequences, token_loss
 
 pytestmark = [pytest.mark.warm, pytest.mark.any_device]
 needs_a_gpu = pytest.mark.skipif(not devices.is_real(), reason="the stand-in cannot show this")

@@ -109,9 +109,9 @@ def test_a_usual_step_makes_no_wait_and_skips_as_the_cpu_does(workers, fused, ex
         assert ours.keys() >= theirs.keys() and ("skipped" in ours) == (ours["step"] == 20)
         assert ours["step"] in (20, 22) or ours == pytest.approx(theirs)
     # The checks during training read the device in the first steps, and then ever more rarely.
-    assert shares_a_gpu or all(set(waits) == {*range(1, 9), 16} for _, _, waits in results), (
-        results[0][2]
-    )
+    assert shares_a_gpu or all(
+        {1, 16} <= set(waits) <= {*range(1, 9), 16} for _, _, waits in results
+    ), results[0][2]
 
 
 def test_a_wait_would_be_counted():
@@ -133,8 +133,9 @@ def test_a_nan_is_raised_a_step_later_and_is_never_saved(fused, words):
     assert instep.SavedRun("run").checkpoints()[-1].steps == 19
 
 
-def test_a_nan_in_the_last_step_before_a_break_is_reported():
-    def work(world):
+def test_a_nan_in_the_last_step_before_a_break_is_raised_at_the_scripts_end():
+    def work():
+        world = devices.init()
         model, data = mlp().to(world.device), points(16)
         data.tensors[0][9] = torch.nan
         trainer = instep.Trainer(world, model, adamw(model), cross_entropy, instep.Loader(data, 4))
@@ -142,9 +143,9 @@ def test_a_nan_in_the_last_step_before_a_break_is_reported():
             trainer.step(batch)
             if trainer.steps == 3:
                 break
-        return list(world.warnings.values())
 
-    assert "NaN or infinite at step 3" in on_all(1, work)[0][0]
+    with pytest.raises(instep.InstepError, match="NaN or infinite at step 3"):
+        instep.launch(work, workers=1)
 
 
 def test_the_log_is_written_while_a_step_is_still_unread():

@@ -3,8 +3,9 @@ import re
 import psutil
 import pytest
 
-from instep import UsageError, hardware
+from instep import UsageError
 from instep.launcher.limits import check_room
+from instep.topology import hardware
 from tests.processes import INSTEP, Running, outcome, run, slow, worker_pids
 
 

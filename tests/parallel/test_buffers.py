@@ -60,7 +60,9 @@ def by_the_stated_rule(data, batch_size, cuts):
 def test_buffers_are_merged_by_the_stated_rule(workers, exact, transport):
     def work(world):
         model, loader = make_model(), instep.Loader(points(27), 11, micro_batch=4)
-        return train(instep.Trainer(world, model, sgd(model), cross_entropy, loader), 2)
+        loss_fn = lambda m, b: instep.Mean(cross_entropy(m, b), len(b[0]))  # noqa: E731
+        rules = {"*.largest": "first", "*.history": "first"}
+        return train(instep.Trainer(world, model, sgd(model), loss_fn, loader, buffers=rules), 2)
 
     results = on_all(workers, work, exact=exact)
     assert_close(results, by_the_stated_rule(points(27), 11, {11: [4, 4, 3], 5: [3, 2]}))

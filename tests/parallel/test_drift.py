@@ -8,7 +8,7 @@ from torch import nn
 
 import instep
 from tests.processes import on_all
-from tests.reference import assert_close, cross_entropy, mlp, points, sizes, train
+from tests.reference import cross_entropy, mlp, points, sizes, train
 from tests.trials import Trial
 
 pytestmark = pytest.mark.warm
@@ -18,37 +18,34 @@ def metrics(model, batch):
     return {"loss": cross_entropy(model, batch)}
 
 
-@sizes
-def test_an_edit_on_worker_0_between_epochs_is_named_and_all_take_it(workers):
+def optimizer_of(trainer):
+    (optimizer,) = trainer.engine.parts.replica.optimizers
+    return optimizer
+
+
+EDITS = {
+    "0.0.weight": lambda trainer: trainer.model[0][0].weight.data[0, 0].zero_(),
+    "0.2.weight": lambda trainer: (w := trainer.model[0][2].weight.data).copy_(w.flip(0)),
+    "the optimizer's lr": lambda trainer: optimizer_of(trainer).param_groups[0].update(lr=0.2),
+    "the optimizer's state": lambda trainer: optimizer_of(trainer).state.popitem(),
+    "train() or eval() mode": lambda trainer: trainer.model.eval(),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize(("workers", "rank"), [(2, 0), (3, 2)])
+def test_an_edit_on_one_worker_stops_all_before_the_next_update(name, workers, rank):
     def work(world):
-        trainer = Trial().trainer(world)
-        for epoch in trainer.epochs(3):
-            for batch in epoch:
+        make = lambda: nn.Sequential(mlp(), nn.Dropout())  # noqa: E731
+        trainer = Trial(make_model=make, data=points(200), batch=3, micro_batch=1).trainer(world)
+        with pytest.raises(instep.MismatchError) as caught:
+            for batch in trainer.batches(60):
                 trainer.step(batch)
-            if world.is_main:
-                trainer.model[0].weight.data[0] = 0
-        return trainer.model.state_dict(), trainer.summary["warnings"]
+                if trainer.steps == 45 and world.rank == rank:
+                    EDITS[name](trainer)
+        return trainer.steps, f"differ in {name}," in str(caught.value)
 
-    weights, warnings = zip(*on_all(workers, work), strict=True)
-    assert_close(weights, weights[0], tolerance=0)
-    assert not weights[0]["0.weight"][0].any()
-    assert ["different values in 0.weight." in each for each in warnings[0]] == [True] * (
-        workers > 1
-    )
-
-
-def test_an_edit_within_an_epoch_is_found_in_a_few_dozen_steps_even_a_swap_of_rows():
-    def work(world):
-        trainer, found = Trial(data=points(200), batch=2, micro_batch=1).trainer(world), []
-        for epoch in trainer.epochs(1):
-            for batch in epoch:
-                trainer.step(batch)
-                if trainer.steps == 45 and world.rank == 1:
-                    trainer.model[2].weight.data.copy_(trainer.model[2].weight.flip(0))
-                found += [trainer.steps] * bool(world.warnings)
-        return found[0]
-
-    assert all(45 < step <= 45 + 33 for step in on_all(2, work))
+    assert on_all(workers, work) == [(45, True)] * workers
 
 
 @pytest.mark.parametrize("sync", [instep.AllReduce(), instep.LocalSGD(3)], ids=repr)
@@ -64,29 +61,26 @@ def test_it_is_found_before_a_checkpoint_an_export_or_an_evaluation(call, sync):
     def work(world):
         train(trainer := Trial().trainer(world, run_dir="run", sync=sync))
         trainer.model[2].bias.data += world.rank
-        call(trainer)
-        return (
-            instep.fingerprint(trainer.model),
-            list(world.warnings),
-            trainer.summary["fingerprint"],
-        )
+        with pytest.raises(instep.MismatchError, match=r"differ in 2\.bias"):
+            call(trainer)
 
-    for now, warnings, before in on_all(2, work):
-        assert now == before and warnings == ["drift"]
+    on_all(2, work)
 
 
-@sizes
-def test_eval_mode_that_is_left_on_on_one_worker_gets_a_warning(workers):
+def test_statistics_that_worker_0_alone_has_moved_are_the_runs():
+    """As when it draws samples from a GAN, in train mode."""
+
     def work(world):
-        trainer = Trial(make_model=lambda: nn.Sequential(mlp(), nn.Dropout())).trainer(world)
-        for epoch in trainer.epochs(2):
-            for batch in epoch:
-                trainer.step(batch)
-                if world.is_main and trainer.steps == 2:
-                    trainer.model.eval()
-        return trainer.summary["warnings"]
+        make = lambda: nn.Sequential(nn.BatchNorm1d(6).double(), mlp())  # noqa: E731
+        train(trainer := Trial(make_model=make).trainer(world))
+        if world.is_main:
+            trainer.model(points(5)[:][0])
+        mine = trainer.model[0].running_mean.clone()
+        trainer.evaluate(metrics, trainer.loader)
+        return mine, trainer.model[0].running_mean
 
-    assert ["modes differ" in each for each in on_all(workers, work)[0]] == [True] * (workers > 1)
+    (first, _), (second, afterwards) = on_all(2, work)
+    assert torch.equal(afterwards, first) and not torch.equal(first, second)
 
 
 @sizes

@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from instep.parallel.requests import SaveSchedule
+from instep.trainer.requests import SaveSchedule
 
 
 class Clock:

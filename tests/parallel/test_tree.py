@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.comm.brackets import Term
+from instep.comm.collectives.brackets import Term
 from instep.data.plan import Splitter
 from instep.parallel import tree
 

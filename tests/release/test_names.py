@@ -32,7 +32,7 @@ SIGNATURES = {
     "Trainer.step": "self, batch, *, loss_fn=None, optimizer=None",
     "Trainer.backward": "self, batch, *, loss_fn=None, optimizer=None",
     "Trainer.clip_grad_norm": "self, max_norm, norm_type=2.0",
-    "Trainer.update": "self, *, loss_fn=None, optimizer=None",
+    "Trainer.update": "self, *, optimizer=None",
     "Trainer.evaluate": "self, fn, loader, model=None",
     "Trainer.predict": "self, fn, loader, model=None",
     "Trainer.log": "self, **values",

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import instep
+from instep.base.means import LOSS
 from instep.tracking.metrics_log import MetricsLog, missing_steps
 from tests.processes import on_all, rows
 from tests.reference import cross_entropy, mlp, points, sgd, train
@@ -19,7 +20,7 @@ def test_what_a_killed_attempt_left_is_replaced(tail):
     log = MetricsLog(None, SimpleNamespace(logs=SimpleNamespace(path=Path()), is_writer=True))
     for step, loss in [(2, 0.5), (3, float("nan"))]:
         log.begin_pass(step, 0, repeat=0)
-        log.add_means({"loss": (4 * loss, 4)})
+        log.add_means({LOSS: (4 * loss, 4)})
     log.write()
     assert rows(".") == [
         {"step": 1},

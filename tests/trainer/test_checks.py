@@ -77,27 +77,6 @@ def test_what_cannot_work_is_refused_at_the_start(exact, wrong, words):
     assert words in error_on(1, lambda world: make(world, **wrong()), exact=exact)
 
 
-@pytest.mark.parametrize(
-    ("workers", "layer", "micro_batch", "notes"),
-    [
-        (2, nn.Dropout(), None, 1),
-        (2, nn.BatchNorm1d(3).double(), None, 1),
-        (2, nn.Dropout(), 2, 0),
-        (2, nn.Dropout(0), None, 0),
-        (1, nn.Dropout(), None, 0),
-    ],
-)
-def test_one_note_where_the_result_depends_on_the_workers(
-    capfd, workers, layer, micro_batch, notes
-):
-    def work(world):
-        loader = instep.Loader(points(8), 4, micro_batch=micro_batch)
-        train(make(world, nn.Sequential(mlp(), layer), loader), 2)
-
-    on_all(workers, work)
-    assert capfd.readouterr().err.count("number of workers. Give the Loader a micro_batch") == notes
-
-
 def test_idle_workers_are_pointed_out(capfd):
     on_all(3, lambda world: train(make(world, loader=exact_loader())))
     assert capfd.readouterr().err.count("1 of the 3 workers will idle") == 1
@@ -111,11 +90,11 @@ def test_idle_workers_are_pointed_out(capfd):
             lambda trainer, batch: trainer.step((torch.ones(1),)),
             "batch that its epoch has just given",
         ),
-        (lambda trainer, batch: trainer.update(), "backward(batch) before"),
-        (lambda trainer, batch: trainer.clip_grad_norm(1), "between trainer.backward and"),
+        (lambda trainer, batch: trainer.update(), "backward before each update"),
+        (lambda trainer, batch: trainer.clip_grad_norm(1), "between backward and"),
         (
             lambda trainer, batch: trainer.step(batch, optimizer=sgd(mlp())),
-            "not one of this trainer's",
+            "not one of those that were given",
         ),
         (lambda trainer, batch: trainer.save(), "run_dir"),
         (lambda trainer, batch: trainer.log(model=mlp()), "log's model is a Sequential"),

@@ -179,7 +179,8 @@ def test_a_resume_is_a_seek():
         return data.asked
 
     on_all(1, work, 23)
-    assert on_all(1, work, None) == [list(range(92, 100))]
+    # The first few are those by which the data set is known again.
+    assert on_all(1, work, None) == [[0, 14, 28, 42, 56, 70, 84, 99, *range(92, 100)]]
 
 
 class Shuffling(IterableDataset):

@@ -3,7 +3,9 @@
 import copy
 import json
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.optim import lr_scheduler
 
 import instep
 from tests.processes import error_on, on_all, outcome, rows, run, summary, under
-from tests.reference import cross_entropy, mlp, points, sizes, train
+from tests.reference import assert_close, cross_entropy, mlp, points, sizes, train
 from tests.trainer.test_resume import checkpoints
 from tests.trials import Trial
 
@@ -57,11 +59,26 @@ def warm_cosine(length):
     return make
 
 
+def refusal(workers, *arguments, **options):
+    return error_on(workers, lambda world: scheduled(world, *arguments, **options))
+
+
+def on_a_plateau(optimizer):
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer)
+    scheduler.step = partial(scheduler.step, 1.0)
+    return scheduler
+
+
+def out_of_sight(optimizer):
+    return SimpleNamespace(step=warm_up(optimizer).step)
+
+
 @warm
 @sizes
-def test_a_scheduler_that_is_not_in_state_is_named(workers):
-    _, (warning,) = attempt(workers, "run", 3, warm_up, saved=False)
-    assert "the LambdaLR that sets the rate is not in `state`" in warning
+@pytest.mark.parametrize("schedule", [warm_up, on_a_plateau, out_of_sight])
+def test_a_scheduler_that_is_not_in_state_is_stopped_before_any_checkpoint(workers, schedule):
+    assert "sets the rate is not in `state`" in refusal(workers, "run", 3, schedule, saved=False)
+    assert not Path("run/checkpoints").exists()
 
 
 @warm
@@ -72,25 +89,32 @@ def test_a_scheduler_that_is_saved_or_needs_no_saving_is_not():
 
 
 @warm
+def test_a_scheduler_can_be_added_to_the_state_of_a_run():
+    attempt(1, "run", 2)
+    assert "state was empty" in refusal(1, "run", 4, cosine(9))
+    assert len(attempt(1, "run", 4, cosine(9), override="state")[0]) == 2
+
+
+@warm
 @sizes
-def test_a_changed_rate_gets_a_warning_with_both_values_and_can_be_overridden(workers):
+def test_a_changed_rate_is_refused_with_both_values_and_can_be_overridden(workers):
     attempt(workers, "run", 2)
-    rates, (warning,) = attempt(workers, "run", 4, rate=0.02)
-    assert rates == [0.1] * 2 and "lr is 0.02 in the script, but the run began with 0.1" in warning
-    assert 'override=["lr"]' in warning
-    assert attempt(workers, "run", 6, rate=0.02, override=["lr"]) == ([0.02] * 2, [])
-    assert attempt(workers, "run", 8, rate=0.02) == ([0.02] * 2, [])
-    change = {"what": "the optimizer's lr", "before": 0.1, "now": 0.02, "step": 4}
+    message = refusal(workers, "run", 4, rate=0.02)
+    assert (
+        "lr is 0.02 in the script, but 0.1 in the run" in message and 'override=["lr"]' in message
+    )
+    assert attempt(workers, "run", 4, rate=0.02, override=["lr"]) == ([0.02] * 2, [])
+    assert attempt(workers, "run", 6, rate=0.02) == ([0.02] * 2, [])
+    change = {"what": "the optimizer's lr", "before": 0.1, "now": 0.02, "step": 2}
     (event,) = (each for each in rows("run", "timeline.jsonl") if each["event"] == "override")
     assert summary("run")["overrides"] == [change] and event.items() >= change.items()
 
 
 @warm
-def test_so_does_a_changed_weight_decay_and_a_rate_behind_a_warm_up():
-    attempt(1, "run", 2, warm_up)
-    assert attempt(1, "run", 3, warm_up)[1] == []
-    _, warnings = attempt(1, "run", 4, warm_up, rate=0.3, decay=0.5)
-    assert "lr is 0.3" in warnings[0] and "weight_decay is 0.5" in warnings[1]
+def test_so_is_a_changed_weight_decay_and_a_rate_behind_a_warm_up():
+    attempt(1, "run", 4, warm_up)
+    assert "lr is 0.3" in refusal(1, "run", 8, warm_up, rate=0.3)
+    assert "weight_decay is 0.5" in refusal(1, "run", 8, warm_up, decay=0.5)
     rates, warnings = attempt(1, "run", 8, warm_up, rate=0.3, override="lr")
     assert (rates, warnings) == (attempt(1, None, 8, warm_up, rate=0.3)[0][4:], [])
 
@@ -98,14 +122,39 @@ def test_so_does_a_changed_weight_decay_and_a_rate_behind_a_warm_up():
 @warm
 @sizes
 @pytest.mark.parametrize("schedule", [cosine, warm_cosine])
-def test_a_longer_schedule_gets_a_warning_with_both_lengths_and_can_be_overridden(
-    workers, schedule
-):
+def test_a_longer_schedule_is_refused_with_both_lengths_and_can_be_overridden(workers, schedule):
     attempt(workers, "run", 4, schedule(4))
-    _, (warning,) = attempt(workers, "run", 5, schedule(12))
-    assert "T_max is 12 in the script, but the run began with 4" in warning
+    assert "T_max is 12 in the script, but 4 in the run" in refusal(workers, "run", 5, schedule(12))
     rates, warnings = attempt(workers, "run", 12, schedule(12), override=["schedule"])
-    assert (rates, warnings) == (attempt(1, None, 12, schedule(12))[0][5:], [])
+    assert (rates, warnings) == (attempt(1, None, 12, schedule(12))[0][4:], [])
+
+
+@warm
+@pytest.mark.parametrize("sync", [instep.AllReduce(), instep.DiLoCo(2)], ids=repr)
+def test_an_optimizers_state_goes_back_by_the_parameter_in_whatever_order(sync):
+    def work(world, folder, epochs, turn):
+        def make(model):
+            parameters, first = list(model.named_parameters()), (turn + world.rank) % 4
+            return torch.optim.AdamW(parameters[first:] + parameters[:first], 0.01)
+
+        trial = Trial(make_model=lambda: mlp(hidden=6, outputs=6), make_optimizer=make)
+        return train(trial.trainer(world, run_dir=folder, sync=sync), epochs)
+
+    on_all(2, work, "run", 1, 0)
+    assert_close(on_all(2, work, "run", 2, 2), on_all(2, work, "whole", 2, 0)[0], tolerance=0)
+
+
+@warm
+def test_a_count_that_a_module_in_state_keeps_in_python_outlasts_a_resume():
+    def work(world, epochs):
+        (average := mlp()).updates = 0
+        trainer = Trial().trainer(world, run_dir="run", state={"average": average})
+        for batch in trainer.batches(3 * epochs):
+            trainer.step(batch)
+            average.updates += 1
+        return average.updates
+
+    assert (on_all(2, work, 1), on_all(1, work, 2)) == ([3, 3], [6])
 
 
 class Counting:
@@ -162,9 +211,9 @@ def test_config_can_be_changed_on_purpose():
 
 @warm
 def test_state_that_differs_between_workers_comes_back_to_each():
-    def work(world, epochs):
+    def work(world, epochs, **options):
         own, same = {"total": torch.zeros(())}, {"epochs": 0}
-        trainer = Trial().trainer(world, run_dir="run", state={"own": own, "same": same})
+        trainer = Trial().trainer(world, run_dir="run", state={"own": own, "same": same}, **options)
         restored = own["total"].item()
         own["total"] += 1 + world.rank
         train(trainer, epochs)
@@ -172,8 +221,8 @@ def test_state_that_differs_between_workers_comes_back_to_each():
 
     on_all(3, work, 1)
     assert on_all(3, work, 2) == [(1, []), (2, []), (3, [])]
-    (first, (warning,)), (second, _) = on_all(2, work, 3)
-    assert first == second == 2 and warning.startswith("state['own'] differed")
+    assert "state['own'] differed" in error_on(2, work, 3, kind=instep.CheckpointError)
+    assert on_all(2, lambda world: work(world, 3, override="state")) == [(2, [])] * 2
 
 
 @warm
@@ -194,11 +243,21 @@ def test_code_at_the_top_of_a_resumed_epoch(workers, guarded):
         return optimizers[0].param_groups[0]["lr"], trainer.summary["warnings"]
 
     assert on_all(workers, work, 4)[0] == (0.2, [])
-    rate, warnings = on_all(workers, work, None)[0]
-    if guarded:
-        assert (rate, warnings) == (0.1, [])
-    else:
-        assert "the optimizer's lr a second time" in warnings[0] and "epoch.resumed" in warnings[0]
+    assert on_all(workers, work, None)[0] == (0.1, [])
+
+
+@warm
+def test_code_there_that_changes_the_model_again_is_stopped():
+    def work(world, steps):
+        trainer = Trial().trainer(world, run_dir="run")
+        for epoch in trainer.epochs(3, steps=steps):
+            trainer.model[0].weight.data *= 0.5
+            for batch in epoch:
+                trainer.step(batch)
+
+    on_all(2, work, 4)
+    assert "changed the model a second time" in error_on(2, work, None, kind=instep.UsageError)
+    assert checkpoints() == [4]
 
 
 def until(trainer, steps):
@@ -254,7 +313,7 @@ def test_loops_that_are_read_with_next_save_and_log_as_nested_ones_do(workers, c
         sys.batches = flattened(trainer)  # It lives as long as a script's variable would.
         for _ in range(4):
             trainer.step(next(sys.batches))
-        trainer.save()
+        trainer.save(now=True)
         saved = checkpoints() if world.is_main else None
         trainer.step(next(sys.batches))
         trainer.log(last=1)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep import shards, weights
+from instep.base.state import Restored, Snapshot
 from instep.checkpoint.keep import Keep
-from instep.checkpoint.parts import Restored, Snapshot
 from instep.errors import UsageError
+from instep.tensors import shards, weights
 from instep.world import World
 
 
@@ -72,10 +72,9 @@ class Best:
 
     def check_was_measured(self) -> None:
         if self._metric and self._has_evaluated and not self._was_measured and not self._record:
-            self._world.warn(
-                "best",
-                f"no checkpoint is kept as the best, since no trainer.evaluate gave "
-                f"{self._metric!r}. Give Keep a key of the dict that it returns.",
+            raise UsageError(
+                f"No checkpoint is kept as the best, since no trainer.evaluate gave "
+                f"{self._metric!r}. Give Keep a key of the dict that it returns."
             )
 
     def save(self, snapshot: Snapshot) -> None:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from instep import shards
+from instep.base.state import Snapshot
 from instep.checkpoint import pieces
 from instep.checkpoint.encoding import Encoder
 from instep.checkpoint.manifest import checksum
-from instep.checkpoint.parts import Snapshot
 from instep.checkpoint.pieces import Piece
 from instep.checkpoint.staging import Staging
 from instep.storage import tensor_files
 from instep.storage.tensor_files import TensorType
+from instep.tensors import shards
 
 SHARED, OWN = "shared", "own"
 #: A document's entry for each tensor, by name.

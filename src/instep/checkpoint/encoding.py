@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep import shards
 from instep.errors import CheckpointError, UsageError
 from instep.storage import tensor_files
 from instep.storage.tensor_files import TensorType
+from instep.tensors import shards
 
 _AS_THEY_ARE = {str, int, bool, type(None)}
 _MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordered", Counter: "$counter"}
@@ -216,7 +216,7 @@ def cut_like(saved: Any, live: Any) -> Any:
     """`saved`, so that it loads as shards wherever `live` has one of that shape at that place."""
     if shards.is_shard(live):
         fits = isinstance(saved, Stored | torch.Tensor) and saved.shape == live.shape
-        return as_shard(saved, live) if fits else saved
+        return _as_shard(saved, live) if fits else saved
     if not isinstance(live, dict | list | tuple):
         return saved
     places = live if isinstance(live, dict) else dict(enumerate(live))
@@ -228,9 +228,8 @@ def cut_like(saved: Any, live: Any) -> Any:
     return saved
 
 
-def as_shard(saved: Stored | torch.Tensor, like: Any) -> Any:
+def _as_shard(saved: Stored | torch.Tensor, like: Any) -> Any:
     if isinstance(saved, Stored):
         saved.like = like
         return saved
-    rows = shards.rows(like, len(saved))  # Format 1 has read it whole.
-    return shards.from_rows(saved[rows.start : rows.stop].clone(), tuple(saved.shape), like)
+    return shards.cut_like(saved, like)  # Format 1 has read it whole.

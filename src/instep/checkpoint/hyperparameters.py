@@ -10,10 +10,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from instep.checkpoint.parts import Restored, Snapshot
+from instep.base.state import Restored, Snapshot
 from instep.checkpoint.run_state import OnChange
-from instep.errors import UsageError
-from instep.world import World
+from instep.errors import CheckpointError, UsageError
 
 #: Under the name that `override` takes, each setting's place and value.
 Settings = dict[str, dict[str, Any]]
@@ -29,23 +28,22 @@ class Hyperparameters:
 
     def __init__(
         self,
-        world: World,
         optimizers: Sequence[Optimizer],
         state: Mapping[str, Any],
         override: Collection[str],
         on_change: OnChange,
     ) -> None:
-        self._world, self._optimizers, self._on_change = world, optimizers, on_change
+        self._optimizers, self._on_change = optimizers, on_change
         self._schedulers = {k: v for k, v in state.items() if _is_scheduler(v)}
         self._groups = [[_settings_of(g) for g in each.param_groups] for each in optimizers]
         self._fresh = {k: copy.deepcopy(v.state_dict()) for k, v in self._schedulers.items()}
         #: What the script gave when the run began, or when it last overrode a setting.
         self._in_force = self._as_given()
         self._override = set(override)
-        if unknown := self._override - {"config", *self._in_force}:
+        if unknown := self._override - {"config", "data", "state", *self._in_force}:
             raise UsageError(
-                f"override names {unknown.pop()!r}. It takes some of {', '.join(self._in_force)} "
-                "and config. A scheduler goes by its key in state."
+                f"override names {unknown.pop()!r}. It takes some of {', '.join(self._in_force)}, "
+                "config, data and state. A scheduler goes by its key in state."
             )
 
     def _as_given(self) -> Settings:
@@ -63,36 +61,40 @@ class Hyperparameters:
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared["hyperparameters"] = self._in_force
 
-    def load(self, restored: Restored) -> None:
-        given, replays = self._in_force, False
-        # Without a record, whatever the user overrides counts as changed.
-        unknown = {k: dict.fromkeys(given[k], _UNKNOWN) for k in self._override if k in given}
-        self._in_force = given | restored.shared.get("hyperparameters", unknown)
-        recorded = dict(self._in_force)
-        for name, settings in given.items():
-            before = self._in_force[name]
-            changed = [k for k in settings if k in before and before[k] != settings[k]]
-            if not changed:
-                continue
-            what = (
-                f"state[{name!r}]'s {changed[0]}"
-                if name in self._fresh
-                else f"the optimizer's {name}"
-            )
-            old, new = before[changed[0]], settings[changed[0]]
-            if name in self._override:
-                self._in_force[name] = settings
-                self._apply(name)
-                replays |= name == "lr" or name in self._fresh
-                self._on_change(what, old, new)
-            else:
-                self._world.warn(
-                    f"changed {name}",
-                    f"{what} is {new} in the script, but the run began with {old}, and goes on "
-                    f'with that. To change it, pass override=["{name}"] to Trainer.',
+    def select(self, restored: Restored) -> None:
+        for name, what, old, new in self._changes(self._recorded(restored)):
+            if name not in self._override:
+                raise CheckpointError(
+                    f"{what[0].upper()}{what[1:]} is {new} in the script, but {old} in the run in "
+                    f'{restored.run}. Pass override=["{name}"] to Trainer to go on with the '
+                    f"script's value, or change it back to {old}."
                 )
-        if replays:
+
+    def load(self, restored: Restored) -> None:
+        given, recorded = self._in_force, self._recorded(restored)
+        changes, self._in_force = list(self._changes(recorded)), dict(recorded)
+        for name, *change in changes:
+            self._in_force[name] = given[name]
+            self._apply(name)
+            self._on_change(*change)
+        if any(name == "lr" or name in self._fresh for name, *_ in changes):
             self._replay_schedules(recorded)
+
+    def _recorded(self, restored: Restored) -> Settings:
+        """Without a record, whatever the user overrides counts as changed."""
+        given = self._in_force
+        unknown = {k: dict.fromkeys(given[k], _UNKNOWN) for k in self._override if k in given}
+        return given | restored.shared.get("hyperparameters", unknown)
+
+    def _changes(self, recorded: Settings) -> Iterator[tuple[str, str, Any, Any]]:
+        """For each changed setting its name, what a message calls it, its old value and its new."""
+        for name, settings in self._as_given().items():
+            before = recorded[name]
+            for key in [k for k in settings if k in before and before[k] != settings[k]][:1]:
+                what = (
+                    f"state[{name!r}]'s {key}" if name in self._fresh else f"the optimizer's {name}"
+                )
+                yield name, what, before[key], settings[key]
 
     def _apply(self, name: str) -> None:
         names = _RATES if name == "lr" else {name}

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from instep import shards
 from instep.checkpoint import encoding, pieces
 from instep.checkpoint.encoding import Stored
 from instep.checkpoint.manifest import CHANGED, CHECKPOINTS, MISSING, Damaged, checksum
-from instep.memory import host_memory, raw
 from instep.storage import tensor_files
 from instep.storage.folder import Folder
+from instep.tensors import shards
+from instep.tensors.memory import host_memory, raw
 
 _THREADS = 4
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from operator import or_
 from typing import Any, TypeVar
 
+from instep.base.state import Restored, Selector
 from instep.checkpoint import encoding, format1, manifest
 from instep.checkpoint.catalog import Catalog, Entry, Listing
 from instep.checkpoint.manifest import CHECKPOINTS, MISSING, Damaged
-from instep.checkpoint.parts import Restored, Selector
 from instep.checkpoint.reading import Reader, WorkerStates
-from instep.comm.failures import on_all
+from instep.comm.collectives.failures import on_all
 from instep.device import CPU
 from instep.errors import CheckpointError
 from instep.storage.run_folder import RunFolder

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-import instep
-from instep import checksums, rng, shards
+from instep.base import rng
+from instep.base.state import Restored, Snapshot
 from instep.checkpoint import encoding
-from instep.checkpoint.parts import Restored, Snapshot
-from instep.comm.group import first_difference
+from instep.comm.collectives.group import first_difference
 from instep.errors import CheckpointError, UsageError, name_some
+from instep.tensors import checksums, shards
+from instep.tensors.weights import match_strides
+from instep.version import __version__
 from instep.world import World
 
 #: The start of a fact's name, for one that comes from the user's `config`.
@@ -28,13 +30,13 @@ class Settings:
     """What a resume must match. It selects first, so another run's tensors are not read."""
 
     def __init__(
-        self, world: World, facts: Mapping[str, Any], config_may_change: bool, on_change: OnChange
+        self, world: World, facts: Mapping[str, Any], override: Collection[str], on_change: OnChange
     ) -> None:
-        self._config_may_change = config_may_change
+        self._override = override
         self._world, self._facts, self._on_change = world, json.loads(json.dumps(facts)), on_change
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.manifest |= {"instep": instep.__version__, "workers": self._world.size}
+        snapshot.manifest |= {"instep": __version__, "workers": self._world.size}
         snapshot.manifest["time"] = time.time()
         snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
 
@@ -42,10 +44,11 @@ class Settings:
         self.changes(restored.manifest, restored.run)
 
     def changes(self, manifest: Mapping[str, Any], run: str) -> list[tuple[str, Any, Any]]:
-        """Those of `config` that are allowed. Any other is an error."""
+        """Those that `override` allows. Any other is an error."""
         facts, changes = dict(manifest["facts"]), []
-        for name in {**facts, **self._facts} if self._config_may_change else ():
-            if name.startswith(CONFIG) and facts.get(name) != self._facts.get(name):
+        for name in {**facts, **self._facts}:
+            may_change = ("config" if name.startswith(CONFIG) else name) in self._override
+            if may_change and facts.get(name) != self._facts.get(name):
                 changes.append((name, facts.pop(name, None), self._facts.get(name)))
                 facts |= {name: self._facts[name]} if name in self._facts else {}
         if found := first_difference(facts, self._facts):
@@ -86,8 +89,11 @@ class UserState:
     Where the workers' copies differ, each keeps its own.
     """
 
-    def __init__(self, world: World, model: nn.Module, objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self, world: World, model: nn.Module, objects: Mapping[str, Any], may_change: bool
+    ) -> None:
         self._world, self._model, self._objects = world, model, objects
+        self._may_change, self._first_attributes = may_change, self._attributes()
         for name, value in objects.items():
             stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
             if not stateful and not isinstance(value, dict):
@@ -97,9 +103,21 @@ class UserState:
                 )
             encoding.Encoder(f"state[{name!r}]").encode({"state": state_of(value)})
 
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        """A module's own numbers, such as a moving average's count, are in no state dict."""
+        modules = (
+            (name, each) for name, each in self._objects.items() if isinstance(each, nn.Module)
+        )
+        every = {(name, key): v for name, each in modules for key, v in vars(each).items()}
+        return {
+            k: v for k, v in every.items() if type(v) in (int, float, bool) and k[1] != "training"
+        }
+
     def save(self, snapshot: Snapshot) -> None:
         states = {name: state_of(value) for name, value in self._objects.items()}
         snapshot.shared["state"] = states
+        now, first = self._attributes(), self._first_attributes
+        snapshot.shared["attributes"] = {k: v for k, v in now.items() if first.get(k) != v}
         if states and self._world.size > 1:
             mine = {name: checksums.of_value(state) for name, state in states.items()}
             if names := self._world.group.differing("checkpoint", mine):
@@ -109,12 +127,18 @@ class UserState:
 
     def select(self, restored: Restored) -> None:
         shared, own = restored.shared["state"], restored.own.pop("state", {})
-        restored.shared["differing"] = list(own)
+        if own and restored.resized and restored.manifest["replicas"] == 1 and not self._may_change:
+            raise CheckpointError(
+                f"{name_some(f'state[{name!r}]' for name in own)} differed between the run's "
+                f"{len(restored.workers)} workers, so it has no one value for {self._world.size}. "
+                'Resume on as many as before, or pass override=["state"] to give all worker 0\'s. '
+                "Keep what rows carry from step to step in instep.carried()."
+            )
         # Worker 0's own is the shared one, whose tensors are where they were saved.
         if not restored.resized and not self._world.is_main:
             shared |= own
         like = next(filter(shards.is_shard, self._model.parameters()), None)
-        for name, value in self._objects.items():
+        for name, value in ((k, v) for k, v in self._objects.items() if k in shared):
             if isinstance(value, Optimizer):
                 held = [p for group in value.param_groups for p in group["params"]]
                 cut_optimizer_state(shared[name], held)
@@ -126,21 +150,20 @@ class UserState:
                     stored.like = like
 
     def load(self, restored: Restored) -> None:
-        own = restored.shared["differing"]
+        self.put_back(restored.shared["state"])
+        for (name, key), value in restored.shared.get("attributes", {}).items():
+            if name in self._objects:
+                setattr(self._objects[name], key, value)
+
+    def put_back(self, states: Mapping[str, Any]) -> None:
         modules = [self._model, *(v for v in self._objects.values() if isinstance(v, nn.Module))]
         tensors = (t for each in modules for t in (*each.parameters(), *each.buffers()))
         refill = partial(_refill, set(map(_address, tensors)))
         # Dicts are last, since one may refer to a module's tensors.
         for name, value in sorted(self._objects.items(), key=lambda e: isinstance(e[1], dict)):
             load = load_state_dict if hasattr(value, "load_state_dict") else refill
-            load(value, restored.shared["state"][name])
-        if own and restored.resized and restored.manifest["replicas"] == 1:
-            self._world.warn(
-                "own state",
-                f"{name_some(f'state[{name!r}]' for name in own)} differed between the workers, "
-                "and on this many all have worker 0's. Keep what rows carry from step to step in "
-                "instep.carried(), and change the rest alike on every worker.",
-            )
+            if name in states:
+                load(value, states[name])
 
 
 def state_of(value: Any) -> Any:
@@ -157,14 +180,8 @@ def cut_optimizer_state(saved: dict[str, Any], parameters: Sequence[torch.Tensor
 
 def load_state_dict(live: Any, saved: Any) -> None:
     live.load_state_dict(saved)
-    if not isinstance(live, Optimizer):
-        return
-    # torch keeps the saved strides, and a fused optimizer reads its state in the parameter's.
-    for parameter, state in live.state.items():
-        for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if alike and value.stride() != parameter.stride():
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    if isinstance(live, Optimizer):
+        match_strides(live)
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import torch
 
-from instep.hardware import LINUX
 from instep.storage.tensor_files import TensorType
+from instep.topology.hardware import LINUX
 
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18

@@ -3,23 +3,57 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 
-from instep import shards
+from instep.base.state import Part, Selector, Snapshot
 from instep.checkpoint import background
 from instep.checkpoint.catalog import Catalog, name_of
 from instep.checkpoint.draft import Draft
 from instep.checkpoint.keep import Keep
-from instep.checkpoint.parts import CheckpointStore, Part, Selector, Snapshot
 from instep.checkpoint.resuming import Resume
 from instep.checkpoint.staging import Staging
 from instep.checkpoint.writing import Writer, new_stem
-from instep.comm import failures
+from instep.comm.collectives import failures
 from instep.errors import InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
 from instep.storage.tensor_files import is_storable
+from instep.tensors import shards
 from instep.world import World
+
+
+class CheckpointStore(Protocol):
+    """Every worker must call `save`, `load` and `lock_if_unchanged`. Their errors are on all."""
+
+    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Local. Most of a checkpoint will be those tensors, so it may get ready for them."""
+
+    def save(self, parts: Sequence[Part], wait: bool) -> None:
+        """Add a checkpoint, which counts only once it is whole.
+
+        Without `wait` it is written in the background. First it waits for the one before.
+        """
+
+    def wait(self) -> None:
+        """Wait for the background, and raise its failure once. All workers have the same one."""
+
+    @property
+    def is_writing(self) -> bool: ...
+
+    @property
+    def has_failed(self) -> bool:
+        """The next `wait` or `save` will raise."""
+
+    @property
+    def seconds_writing(self) -> float:
+        """How long the last write in the background took."""
+
+    def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
+        """Give the parts the newest whole checkpoint. False if the run is new."""
+
+    def lock_if_unchanged(self) -> bool:
+        """Take the store again. False if it is gone, or another job has used it since."""
 
 
 def make_store(world: World, folder: RunFolder, keep: Keep) -> CheckpointStore:

@@ -11,13 +11,13 @@ from instep.checkpoint.draft import OWN, SHARED, Draft, Rows, Table
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.manifest import CHECKPOINTS, checksum
 from instep.checkpoint.pieces import Piece, Place
-from instep.comm.failures import each_on_its_own
-from instep.comm.group import Group
+from instep.comm.collectives.failures import each_on_its_own
+from instep.comm.collectives.group import Group
 from instep.errors import CheckpointError, UsageError
-from instep.memory import raw
 from instep.storage import tensor_files
 from instep.storage.run_folder import RunFolder
 from instep.storage.tensor_files import TensorType
+from instep.tensors.memory import raw
 
 T = TypeVar("T")
 #: The manifest's entry for each file, by name.

@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from instep import hardware
 from instep.comm import network
 from instep.errors import InstepError, UsageError, notice
 from instep.launcher.function import pickled
 from instep.launcher.limits import check_room
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
+from instep.topology import hardware
 from instep.topology.launchers import by_launcher, detect, platform_of, refuse_unused_allocation
 from instep.topology.platforms import Platform
 from instep.topology.variables import Address, parse_hosts

@@ -16,7 +16,7 @@ from instep import __version__
 from instep.cli import checkpoints
 from instep.cli.launching import DEVICES, POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
-from instep.comm import watchdog
+from instep.comm.watchdog import thread as watchdog
 from instep.errors import DataError, InstepError, UsageError, notice
 from instep.jobs.common.text import as_cell, printable
 from instep.launcher.limits import check_room

@@ -1,68 +1,65 @@
-"""Making a micro-batch from its samples, and counting how many a `collate_fn` has kept."""
+"""Making a micro-batch from its samples. A sample that is None has been dropped."""
 
-from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from numbers import Real
 from typing import Any
 
-from instep.data import nested
-from instep.data.plan import MicroBatch
+from torch.utils.data import get_worker_info
+
+from instep.base.batches import LoadFailure, MicroBatch
+from instep.data.processes import portable
+from instep.errors import DataError
+from instep.tensors import nested
+from instep.tracebacks import describe
 
 
-def collated(planned: MicroBatch, rows: list[Any], collate_fn: Callable | None) -> MicroBatch:
-    """A micro-batch weighs what it holds. One that holds nothing gets no pass."""
-    if collate_fn is None:
-        return MicroBatch(*planned[:3], nested.collate(rows))
-    given = list(rows)  # The function may change its list.
+def collated(
+    planned: MicroBatch, rows: list[Any], collate_fn: Callable | None, keeps_rows: bool = False
+) -> MicroBatch:
+    """A micro-batch that holds nothing gets no pass. An exception is left for the step to raise."""
+    samples, data = sum(row is not None for row in rows), None
     try:
-        data = collate_fn(rows)
-    except (IndexError, ValueError, RuntimeError) as error:
-        if not _has_kept_nothing(given, error):
-            raise
-        data = None
-    return MicroBatch(planned.number, planned.position, _rows_held(data, given), data)
+        if samples:
+            data = nested.collate(rows) if collate_fn is None else collate_fn(list(rows))
+    except Exception as error:
+        data = LoadFailure(
+            portable(error if collate_fn is None else _of_collate_fn(error, samples))
+        )
+    held = 0 if data is None else samples
+    return MicroBatch(planned.number, planned.position, held, data, rows if keeps_rows else None)
 
 
-def _has_kept_nothing(given: list[Any], error: Exception) -> bool:
-    """A function that is written for whole batches has never had to collate an empty list."""
-    trace, got_an_empty_batch = error.__traceback__, False
-    while trace is not None:
-        frame, trace = trace.tb_frame, trace.tb_next
-        if frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
-            batch = frame.f_locals.get("batch")
-            got_an_empty_batch |= isinstance(batch, list) and not batch
-    return got_an_empty_batch or all(row is None for row in given)
+def _of_collate_fn(error: Exception, samples: int) -> Exception:
+    """A `DataError`, which a loop that catches the function's own kind of error catches too."""
+    made = _data_error(
+        next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins"),
+        f"collate_fn failed on a micro-batch of {samples} samples, which may lack what a whole "
+        "batch always has. To leave a micro-batch out, return None from it.\n" + describe(error),
+    )
+    made.__cause__ = error
+    return made
 
 
-def _rows_held(data: Any, given: list[Any]) -> int:
-    """Fewer than were given only where the batch's form leaves no doubt."""
-    samples = len(given)
-    if data is None:
-        return 0
-    if isinstance(data, list) and all(any(item is row for row in given) for item in data):
-        return len(data)  # The samples themselves, as detection code keeps them.
-    shapes = [tensor.shape for tensor in nested.tensors(data) if tensor.ndim]
-    present = [row for row in given if row is not None]
-    if len(present) < samples:
-        replaced = shapes and all(shape[0] == samples for shape in shapes)
-        return samples if replaced else len(present)
-    lengths = {shape[0] for shape in shapes}
-    time_comes_first = all(shape[1:2] == (samples,) for shape in shapes)
-    one_for_each_sample = len(shapes) >= samples and len(shapes) > len(nested.flatten(given[0])[0])
-    if len(lengths) != 1 or time_comes_first or one_for_each_sample:
-        return samples
-    held = min(samples, lengths.pop())
-    return samples if held == 1 and _is_packed(shapes, given) else held
+def _data_error(kind: Any, text: str) -> Exception:
+    error = kind.__new__(_data_error_type(kind))
+    error.args = (text,)
+    return error
 
 
-def _is_packed(shapes: list[Any], given: list[Any]) -> bool:
-    """Whether one row holds all samples, end to end."""
-    totals: Counter[Any] = Counter()
-    for row in given:
-        for name, field in (nested.fields_of(row) or {None: row}).items():
-            if isinstance(field, list) or getattr(field, "ndim", 0) > 0:
-                totals[name] += len(field)
-    return any(shape[1] in totals.values() for shape in shapes if len(shape) > 1)
+@cache
+def _data_error_type(kind: type[Exception]) -> type[Exception]:
+    def reduce(error: Exception) -> Any:
+        return _data_error, (kind, error.args[0]), vars(error)
+
+    return type(
+        "DataError", (DataError, kind), {"__reduce__": reduce, "__str__": Exception.__str__}
+    )
+
+
+def should_keep_rows(batches_read: int) -> bool:
+    """A loader process sends a stream's rows only now and then: that doubles what it sends."""
+    return get_worker_info() is None or batches_read & (batches_read - 1) == 0
 
 
 def holds_lists_of_numbers(data: Any) -> bool:

@@ -5,14 +5,16 @@ from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
-from instep import rng
-from instep.checkpoint.parts import Restored, Snapshot
-from instep.data import nested
+from instep.base import rng
+from instep.base.batches import Cut, LoadFailure, LocalBatch, MicroBatch
+from instep.base.state import Restored, Snapshot
 from instep.data.collation import holds_lists_of_numbers
+from instep.data.generators import generators_in
 from instep.data.loader import Loader
-from instep.data.plan import LocalBatch, Splitter
+from instep.data.plan import Splitter
 from instep.device import to_device
 from instep.errors import DataError
+from instep.tensors import nested
 from instep.world import World
 
 
@@ -21,7 +23,9 @@ class CountedSource(ABC):
         self, world: World, loader: Loader, training: bool, min_samples: int, interleaves: bool
     ) -> None:
         self._world, self._loader, self._training = world, loader, training
-        self._rng = rng.ForkedRng(world.device)
+        self._rng = rng.ForkedRng(world.device, generators_in(loader.batch_transform))
+        self._cut: Cut = "micro_batch" if loader.micro_batch else "workers"
+        self._cut = self._cut if loader.sizes is None else "sizes"
         self._may_note = training and loader.collate_fn is None
         micro_batch = loader.micro_batch
         if world.exact and micro_batch is None:
@@ -43,30 +47,41 @@ class CountedSource(ABC):
         return None
 
     def batches(self) -> Generator[LocalBatch, None, None]:
-        device, transform = self._world.device, self._loader.batch_transform
+        is_ready = self._world.device.type == "cpu" and self._loader.batch_transform is None
         for batch in self._load(self._taken):
-            micro_batches = batch.micro_batches
             if self._may_note:
                 self._note_lists(batch)
-            if device.type != "cpu":
-                for index, each in enumerate(micro_batches):
-                    moved = nested.map_tensors(each.data, partial(to_device, device=device))
-                    micro_batches[index] = each._replace(data=moved)
-            if transform is not None:
-                with self._rng:
-                    for index, each in enumerate(micro_batches):
-                        self._rng.seed(*self._seed, "transform", each.position)
-                        if each.samples:
-                            micro_batches[index] = each._replace(data=transform(each.data))
+            if not is_ready:
+                batch.micro_batches[:] = [
+                    self.finished(each, self._seed) for each in batch.micro_batches
+                ]
             self._taken = batch.number + 1
-            yield batch
+            yield batch if self._cut == batch.cut else batch._replace(cut=self._cut)
         if self._training and not self._taken:
             raise DataError(
                 f"Epoch {self._epoch} has no batch. A stream or sampler must start afresh each "
                 "time it is iterated, and with drop_last give at least one whole batch."
             )
 
+    def finished(self, micro_batch: MicroBatch, key: rng.Key) -> MicroBatch:
+        data, device = micro_batch.data, self._world.device
+        if not micro_batch.samples or type(data) is LoadFailure:
+            return micro_batch
+        try:
+            if device.type != "cpu":
+                data = nested.map_tensors(data, partial(to_device, device=device))
+            if self._loader.batch_transform is not None:
+                with self._rng:
+                    self._rng.seed(*key, "transform", micro_batch.position)
+                    data = self._loader.batch_transform(data)
+        except Exception as error:
+            data = LoadFailure(error)
+        return micro_batch._replace(data=data)
+
     def indices(self, number: int) -> list[Any] | None:
+        return None
+
+    def start_of(self, number: int) -> int | None:
         return None
 
     def _note_lists(self, batch: LocalBatch) -> None:
@@ -78,8 +93,8 @@ class CountedSource(ABC):
                 "collate_fn=default_collate to the Loader."
             )
 
-    def put_back(self) -> None:
-        self._taken -= 1
+    def move(self, batches: int) -> None:
+        self._taken += batches
 
     def next_epoch(self) -> None:
         self._taken = 0

@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import RandomSampler
 
-from instep import rng
-from instep.checkpoint.parts import Restored, Snapshot
-from instep.data import nested, orders, plan
+from instep.base import rng
+from instep.base.batches import LoadFailure, LocalBatch, MicroBatch
+from instep.base.state import Restored, Snapshot
+from instep.data import orders, plan
 from instep.data.collation import collated
 from instep.data.counted import CountedSource
 from instep.data.fetching import Fetcher
+from instep.data.generators import generators_in
 from instep.data.loader import Loader
-from instep.data.plan import LocalBatch, MicroBatch
-from instep.data.processes import load_ahead
+from instep.data.processes import load_ahead, portable
 from instep.device import CPU
 from instep.errors import CheckpointError
+from instep.tensors import nested
 
 # More than loader processes can be ahead by.
 _RECENT_BATCHES = 256
@@ -46,7 +48,7 @@ class IndexedSource(CountedSource):
         super().begin(epoch)
         self._set_sampler_states()
         self._drawing: orders.Drawing | None = None
-        self._recent: dict[int, list[Any]] = {}
+        self._recent: dict[int, tuple[int, list[Any]]] = {}
         sampled = self._sampled()
         if not self._training:
             self._set_sampler_states()
@@ -120,7 +122,7 @@ class IndexedSource(CountedSource):
         batches = items if size is None else iter(lambda: list(islice(items, size)), [])
         for number, indices in zip(count(), batches):
             if number >= skip and not (self._loader.drop_last and len(indices) != size):
-                self._recent[number] = indices
+                self._recent[number] = position, indices
                 self._recent.pop(number - _RECENT_BATCHES, None)
                 yield number, position, indices
             position += len(indices)
@@ -148,13 +150,18 @@ class IndexedSource(CountedSource):
             yield batch
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
-        self._loader.prepared.setdefault("fetcher", Fetcher())
-        load = _Samples(self._loader.for_processes(), self._seed, rng.ForkedRng(CPU))
+        loader = self._loader
+        loader.prepared.setdefault("fetcher", Fetcher())
+        forked = rng.ForkedRng(CPU, generators_in(loader.dataset, loader.collate_fn))
+        load = _Samples(loader.for_processes(), self._seed, forked)
         return load_ahead(load, self._plans(skip), self._loader.num_workers, self._world.device)
 
     def indices(self, number: int) -> list[Any]:
-        found = self._listed(number) if self._drawing is None else self._recent[number]
+        found = self._listed(number) if self._drawing is None else self._recent[number][1]
         return [found[row] for row in cut.order] if (cut := self._cut_by_size(found)) else found
+
+    def start_of(self, number: int) -> int:
+        return self._bounds[number] if self._drawing is None else self._recent[number][0]
 
     def next_epoch(self) -> None:
         super().next_epoch()
@@ -207,7 +214,11 @@ class _Samples:
 
     def _load(self, planned: MicroBatch) -> MicroBatch:
         loader, (positions, indices) = self._loader, planned.data
-        rows = loader.prepared["fetcher"].fetch(loader.dataset, indices, self._seed, positions)
+        try:
+            fetcher = loader.prepared["fetcher"]
+            rows = fetcher.fetch(loader.dataset, indices, self._seed, positions, self._rng.own)
+        except Exception as error:
+            return MicroBatch(*planned[:3], LoadFailure(portable(error)))
         if loader.collate_fn:
             self._rng.seed(*self._seed, "collate", planned.position)
         return collated(planned, rows, loader.collate_fn)

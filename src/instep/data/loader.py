@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from instep import rng
+from instep.base import rng
 from instep.data import plan
 from instep.data.lanes.stream import Stream
 from instep.device import CPU

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep import rng
+from instep.base import rng
 from instep.device import CPU
 
 #: Up to this many samples, an epoch's order is a list.

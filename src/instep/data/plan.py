@@ -6,51 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-
-class MicroBatch(NamedTuple):
-    #: Its place among the global batch's micro-batches.
-    number: int
-    #: The position in the epoch of its first sample.
-    position: int
-    samples: int
-    #: Its rows as planned, and once they are loaded, the batch that the user's function gets.
-    data: Any
-
-
-class LocalBatch(NamedTuple):
-    """One worker's part of one global batch."""
-
-    #: The global batch's place in its epoch.
-    number: int
-    global_samples: int
-    global_micro_batches: int
-    micro_batches: list[MicroBatch]
-    #: Of all its samples, where each worker has read them itself.
-    checksum: int | None = None
-    #: The number of the first micro-batch that has samples, where a stream's lanes have ended.
-    first: int = 0
-
-    @property
-    def samples(self) -> int:
-        """This worker's."""
-        return sum([each.samples for each in self.micro_batches])
-
-
-def part(total: int, parts: int, index: int) -> range:
-    """One of `parts` consecutive ranges that cover `total`, as even as can be, larger first."""
-    size, extra = divmod(total, parts)
-    start = index * size + min(index, extra)
-    return range(start, start + size + (index < extra))
-
-
-def part_by_halves(total: int, parts: int, index: int) -> range:
-    """As even, but an even number of parts first halves `total`, as exact mode's tree does."""
-    if parts % 2:
-        return part(total, parts, index)
-    second, within = divmod(index, parts // 2)
-    half = part(total, 2, second)
-    inner = part_by_halves(len(half), parts // 2, within)
-    return half[inner.start : inner.stop]
+from instep.base.batches import LocalBatch, MicroBatch, deal, part
 
 
 def steps_in_epoch(samples: int, global_batch: int, drop_last: bool) -> int:
@@ -126,9 +82,7 @@ class Splitter(NamedTuple):
 
     def numbers(self, count: int, rank: int) -> range:
         """That worker's, of so many micro-batches."""
-        if self.interleaves:
-            return range(rank, count, self.workers)
-        return (part_by_halves if self.by_number_alone else part)(count, self.workers, rank)
+        return deal(count, self.workers, rank, self.interleaves, self.by_number_alone)
 
     def __call__(
         self, number: int, position: int, rows: Sequence[Any], given: CutBySize | None = None

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from instep import hardware
 from instep.device import pins_memory
 from instep.errors import DataError
-from instep.memory import raw
+from instep.tensors.memory import raw
+from instep.topology import hardware
+from instep.tracebacks import describe
 
 _SMALL = 1 << 17
+_is_loader_process = False
 
 
 class _Calls(Dataset[Any]):
@@ -31,6 +33,17 @@ class _Calls(Dataset[Any]):
             return self._load(planned)
         except DataError as error:
             return DataError(str(error))
+
+
+def portable(error: Exception) -> Exception:
+    """An exception that can leave a loader process, with its traceback as a note."""
+    if not _is_loader_process or isinstance(error, DataError):
+        return error
+    error.add_note(f"It was raised in a loader process:\n{describe(error)}")
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:  # A class of the script's own need not pickle.
+        return DataError(describe(error))
 
 
 def load_ahead(
@@ -103,6 +116,8 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_loader_process(_: int) -> None:
     """Outlive a signal to the whole job, since the worker needs data for one more step."""
+    global _is_loader_process
+    _is_loader_process = True
     hardware.die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)

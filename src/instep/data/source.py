@@ -3,13 +3,14 @@
 from collections.abc import Generator
 from typing import Any, Protocol
 
-from instep.checkpoint.parts import Part, Selector
+from instep.base import rng
+from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.state import Part, Selector
 from instep.data.indexed import IndexedSource
-from instep.data.lanes.source import LaneSource
+from instep.data.lane_source import LaneSource
 from instep.data.loader import Loader
-from instep.data.plan import LocalBatch
 from instep.data.streams import ShardedStreamSource, StreamSource
-from instep.data.tensors import TensorSource, TunedSource, resident_tensors
+from instep.data.tensors import Indexer, TensorSource, TunedSource, resident_tensors
 from instep.world import World
 
 
@@ -22,11 +23,17 @@ class Source(Part, Selector, Protocol):
     def batches(self) -> Generator[LocalBatch, None, None]:
         """The rest of that epoch, on the device. The position moves past each as it is taken."""
 
+    def finished(self, micro_batch: MicroBatch, key: rng.Key) -> MicroBatch:
+        """A collated micro-batch on the device, after the loader's `batch_transform`."""
+
     def indices(self, number: int) -> list[Any] | None:
         """The data set's indices of one of this epoch's global batches, if it has any."""
 
-    def put_back(self) -> None:
-        """Move the position before the last batch, which was not trained on."""
+    def start_of(self, number: int) -> int | None:
+        """The position of that batch's first sample, where `indices` knows its samples."""
+
+    def move(self, batches: int) -> None:
+        """Move the position, as to before the last batch where that was not trained on."""
 
     def next_epoch(self) -> None:
         """Move the position to the start of the next epoch."""
@@ -44,7 +51,7 @@ def make_source(
     training: bool,
     min_samples: int = 1,
     interleaves: bool = False,
-    tune: bool = False,
+    indexer: Indexer | None = None,
 ) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
     if loader.has_lanes:
@@ -52,5 +59,9 @@ def make_source(
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
         return stream(world, loader, training, min_samples, interleaves)
-    indexed = TunedSource if tune else TensorSource if resident_tensors(loader) else IndexedSource
+    if indexer:
+        tuned = TunedSource(world, loader, training, min_samples, interleaves)
+        tuned.indexer = indexer
+        return tuned
+    indexed = TensorSource if resident_tensors(loader) else IndexedSource
     return indexed(world, loader, training, min_samples, interleaves)

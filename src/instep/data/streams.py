@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from itertools import chain, count, islice, takewhile
 from typing import Any
 
-from instep import checksums, rng
-from instep.checkpoint.parts import Restored
-from instep.data import nested, plan
-from instep.data.collation import collated
+from instep.base import rng
+from instep.base.batches import LocalBatch, MicroBatch, part
+from instep.base.state import Restored
+from instep.data.collation import collated, should_keep_rows
 from instep.data.counted import CountedSource
+from instep.data.generators import generators_in
 from instep.data.loader import Loader
-from instep.data.plan import LocalBatch, MicroBatch, Splitter
+from instep.data.plan import Splitter
 from instep.data.processes import load_ahead
 from instep.device import CPU
-from instep.errors import UsageError
+from instep.errors import MismatchError, UsageError
+from instep.tensors import checksums, nested
 from instep.tracebacks import current_line
 
 
@@ -30,12 +32,11 @@ class StreamSource(CountedSource):
         self._has_compared, first = True, list(islice(batches, 1))
         mine = first[0].checksum if first else None
         if len(self._world.group.first_two("reading the stream", mine)) > 1:
-            self._world.warn(
-                "stream",
-                "the workers' streams differ, but each keeps only its share of what it reads, so "
-                "rows are lost or repeated. If the stream shuffles or draws by a generator of its "
-                "own, give that one seed on all workers. If it splits itself by the workers, pass "
-                f"sharded=True to the Loader. Found at {current_line()}.",
+            raise MismatchError(
+                "The workers' streams differ, but each keeps only its share of what it reads, so "
+                "rows would be lost or repeated. If the stream shuffles or draws by a generator of "
+                "its own, give that one seed on all workers. If it splits itself by the workers, "
+                f"pass sharded=True to the Loader. Found at {current_line()}."
             )
         return chain(first, batches)
 
@@ -43,7 +44,14 @@ class StreamSource(CountedSource):
         loader = self._loader
         if hasattr(loader.dataset, "set_epoch"):
             loader.dataset.set_epoch(self._epoch)
-        read = _Reader(loader.for_processes(), self._seed, shard, rows, split, rng.ForkedRng(CPU))
+        read = _Reader(
+            loader.for_processes(),
+            self._seed,
+            shard,
+            rows,
+            split,
+            rng.ForkedRng(CPU, generators_in(loader.collate_fn)),
+        )
         # One process, because several would each repeat a stream that does not split itself.
         batches = load_ahead(read, count(skip), min(1, loader.num_workers), self._world.device)
         min_samples = rows if loader.drop_last and self._training else 1
@@ -64,7 +72,7 @@ class ShardedStreamSource(StreamSource):
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
         world = self._world
-        rows = len(plan.part(self._global_batch, world.size, world.rank))
+        rows = len(part(self._global_batch, world.size, world.rank))
         batches = self._read(world.rank, rows, Splitter(self._loader.micro_batch, 1, 0), skip)
         return self._as_global(batches, skip) if self._training else batches
 
@@ -120,8 +128,10 @@ class _Reader:
             batch = self.split(number, number * self.size, rows)
             if is_first:
                 batch = batch._replace(checksum=checksums.of_value(rows))
-            self.batches_read = number + 1
+            self.batches_read, keeps_rows = number + 1, is_first or should_keep_rows(number)
             for index, each in enumerate(batch.micro_batches):
                 self._rng.seed(*self.seed, "collate", self.shard, each.position)
-                batch.micro_batches[index] = collated(each, each.data, self.loader.collate_fn)
+                batch.micro_batches[index] = collated(
+                    each, each.data, self.loader.collate_fn, keeps_rows
+                )
         return batch

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from instep import internals, rng
-from instep.data import nested
+from instep import internals
+from instep.base.batches import LocalBatch, MicroBatch
 from instep.data.indexed import IndexedSource
 from instep.data.loader import Loader
 from instep.data.orders import ComputedOrder
-from instep.data.plan import LocalBatch, MicroBatch
-from instep.device import CPU, free_memory
+from instep.device import free_memory
 
 _BLOCK_BYTES, _BLOCK_STEPS = 1 << 20, 64
 _TRIED_ROWS = 8
-_KEEP_ROWS = ("index", "index_select", "_to_copy", "view", "detach")
 Tensors = Sequence[torch.Tensor]
 #: From indices to the batch of those samples.
 Take = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
+#: From a data set and some of its indices to its `Take`, if it has one.
+Indexer = Callable[[Any, torch.Tensor], Take | None]
 
 
 def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | None:
@@ -85,7 +85,9 @@ class TensorSource(IndexedSource):
 
 
 class TunedSource(TensorSource):
-    """Gives `__getitem__` a tensor of indices, in each epoch that begins with that being right."""
+    """Asks at each epoch's start for a way to load a batch of any other data set in one call."""
+
+    indexer: Indexer
 
     def _load(self, skip: int) -> Iterator[LocalBatch]:
         loader = self._loader
@@ -94,42 +96,13 @@ class TunedSource(TensorSource):
             return super()._load(skip)
         dataset, subset = _within_subsets(loader.dataset)
         first = self._indices[:_TRIED_ROWS]
-        if (like := _tried(dataset, first, subset)) is None:
+        if not all(isinstance(index, int | torch.Tensor) for index in first):
             return super()._load(skip)
-
-        def take(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return tuple(each.contiguous() for each in dataset[rows])
-
-        return self._in_blocks(take, like, subset, skip)
-
-
-class _RowByRow(internals.TorchDispatchMode):
-    """Equal values prove too little: `x / x.max()` gives them where the rows share a maximum."""
-
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operator.__name__.partition(".")[0]
-        if not (torch.Tag.pointwise in operator.tags or name in _KEEP_ROWS):
-            raise NotImplementedError(operator)
-        return operator(*args, **(kwargs or {}))
-
-
-def _tried(dataset: Any, indices: Any, subset: torch.Tensor | None) -> Tensors | None:
-    """Some rows, if each is made apart from the others and is its sample, and nothing was drawn."""
-    try:
-        with rng.ForkedRng(CPU):
-            rng.seed_for_a_check()
-            rows = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
-            rows = rows if subset is None else subset[rows]
-            for part in rows.tensor_split([_TRIED_ROWS // 2 - 1]):
-                with _RowByRow():
-                    found = dataset[part]
-                expected = nested.collate([dataset[i] for i in part.tolist()])
-                for a, b in zip(found, expected, strict=True):
-                    if type(found) is not tuple or a.dtype != b.dtype or not torch.equal(a, b):
-                        return None
-            return None if rng.has_drawn() else found
-    except Exception:  # Most data sets take no tensor of indices, and say so in any way.
-        return None
+        rows = torch.as_tensor(first, dtype=torch.int64, device="cpu")
+        rows = rows if subset is None else subset[rows]
+        if (take := self.indexer(dataset, rows)) is None:
+            return super()._load(skip)
+        return self._in_blocks(take, take(rows[:1]), subset, skip)
 
 
 @dataclass

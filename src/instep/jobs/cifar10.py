@@ -11,7 +11,6 @@ from instep.jobs.images.classifier import Classifier
 from instep.jobs.images.datasets import CIFAR10_CLASSES, read_cifar10
 from instep.jobs.images.mistakes import draw_predictions
 
-PLAIN_UP_TO = 8
 CLASSIFIER = Classifier("cifar10", CIFAR10_CLASSES, 32, mean=[0.5] * 3, std=[0.5] * 3)
 
 
@@ -36,7 +35,7 @@ def make_model(classes: int = 10) -> nn.Module:
 def train(options: Options) -> None:
     run = Run(options, global_batch=8, epochs=2, lr=0.001, momentum=0.9)
     train, test = read_cifar10(run.world, options.data)
-    model = run.place(make_model(), PLAIN_UP_TO)
+    model = run.place(make_model())
     guesses = training.train_resident(run, model, CLASSIFIER, train, test)
     if run.world.is_main:
         run.files.write("predictions.png", draw_predictions(*test, guesses, CIFAR10_CLASSES))

@@ -15,7 +15,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 
 from instep.comm import network
-from instep.comm.master import Retry, serve, wait_for_master
+from instep.comm.joining.master import Retry, serve, wait_for_master
 from instep.errors import JobFailed, WorkerError, notice
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart

@@ -2,8 +2,8 @@
 
 import resource
 
-from instep import hardware
 from instep.errors import UsageError
+from instep.topology import hardware
 
 #: The largest machines have under 1,000 hardware threads.
 MOST_WORKERS = 2048

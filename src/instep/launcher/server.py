@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from instep.errors import WorkerError
-from instep.hardware import allow_descriptors, die_with_parent
+from instep.topology.hardware import allow_descriptors, die_with_parent
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.

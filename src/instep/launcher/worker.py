@@ -126,6 +126,8 @@ def _exit(status: int) -> NoReturn:
 
 def serve_store(clients: int, listener: int) -> None:
     """The job's store. It is a process of its own so that it outlives any worker."""
-    _kept_alive = import_module("instep.comm.master").serve(socket.socket(fileno=listener), clients)
+    _kept_alive = import_module("instep.comm.joining.master").serve(
+        socket.socket(fileno=listener), clients
+    )
     while True:
         signal.pause()

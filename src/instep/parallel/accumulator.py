@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from instep import internals
+from instep.base.means import Values
 from instep.errors import UsageError
-from instep.means import Values
 from instep.parallel.flat import Layout, Zeros
 from instep.parallel.header import Header
 from instep.parallel.reducer import Empty

@@ -2,8 +2,8 @@
 
 Every micro-batch starts from the step's first buffers. The normalisation layers' running
 statistics then change by the mean of the micro-batches' changes, weighed by samples. Any other
-buffer takes the first micro-batch's value, since averaging would corrupt a counter or a maximum.
-Buffers outside the state dict are caches, and are left alone. `buffers=` gives other rules.
+buffer must be changed alike by all micro-batches, unless `buffers=` gives a rule for it. Buffers
+outside the state dict are caches, and are left alone.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 from instep import internals
+from instep.base.means import widened
 from instep.errors import UsageError
-from instep.means import widened
-from instep.weights import plain_name
+from instep.tensors.weights import COMPILED, plain_name
 
 #: A rule for each glob of buffers' names. The first that matches counts.
 Rules = Mapping[str, str]
@@ -119,9 +119,30 @@ class SavedBuffers:
         self.slots = slots
         self.values = [slot.get().detach().clone() for slot in slots]
 
+    @classmethod
+    def of(cls, model: nn.Module) -> "SavedBuffers":
+        return cls([slot for kind in Buffers.of(model) for slot in kind])
+
     def __iter__(self) -> Iterator[tuple[Slot, torch.Tensor]]:
         return zip(self.slots, self.values, strict=True)
 
     def restore(self) -> None:
         for slot, value in self:
             slot.put(value)
+
+
+def together(model: nn.Module, others: Mapping[str, nn.Module]) -> nn.Module:
+    """One module under which the model's parts have their own names, and `others` their keys."""
+    if not others:
+        return model
+    # A level of this name is left out of every name, as `torch.compile` adds it too.
+    named = {COMPILED: model} | {key.replace(".", "_"): each for key, each in others.items()}
+    return _Named(named)
+
+
+class _Named(nn.Module):
+    """Unlike a `ModuleDict`, it takes names such as "training" and "keys"."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._modules.update(modules)

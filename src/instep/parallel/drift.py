@@ -1,60 +1,58 @@
 """Workers that should hold one model, and do not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import nn
 
-from instep import checksums, weights
-from instep.comm.group import Group
-from instep.errors import name_some
+from instep.comm.collectives.group import Group
+from instep.errors import MismatchError, name_some
+from instep.parallel.buffers import Buffers
+from instep.tensors import checksums, weights
 from instep.tracebacks import current_line
-from instep.world import World
-
-# No tensor has this name.
-_MODES = ""
 
 
-def modes(model: nn.Module) -> list[bool]:
-    return [module.training for module in model.modules()]
+def require_one_model(group: Group, model: nn.Module, call: str) -> None:
+    """Raise an error on all of the group's workers unless they have the same tensors.
 
-
-def repair(world: World, group: Group, model: nn.Module, call: str) -> None:
-    """Give the group's workers the first one's tensors where they differ, and warn of it."""
-    if group.singleton:
+    Running statistics are taken from the first. They move when it alone runs the model, as to draw
+    samples, and so they would in one process.
+    """
+    if group.singleton or not (names := group.differing(call, checksums.of_model(model))):
         return
-    names = group.differing(call, checksums.of_model(model) | {_MODES: modes(model)})
-    if _MODES in names:
-        names.remove(_MODES)
-        world.warn(
-            "modes",
-            "the workers' modes differ: some have the model in train() mode and some in eval(), "
-            "so dropout and BatchNorm depend on the worker. Call model.train() after model.eval(), "
-            f"also under `if world.is_main`. Found at {current_line()}.",
-        )
+    buffers = Buffers.of(model)
+    running = {slot.path for slot in buffers.statistics + buffers.counters}
+    _refuse([name for name in names if weights.plain_name(name) not in running])
+    _take_first(group, model, names, call)
+
+
+def require_same(group: Group, call: str, facts: Mapping[str, object]) -> None:
+    _refuse(group.differing(call, facts))
+
+
+def _refuse(names: list[str]) -> None:
     if names:
-        _take_first(group, model, names, call)
-        _warn(world, names, "All now have worker 0's")
+        raise MismatchError(
+            f"The workers differ in {name_some(map(weights.plain_name, names))}, so they no longer "
+            "train one model. Make such a change on every worker alike, and not under "
+            f"`if world.is_main`. Found at {current_line()}."
+        )
 
 
 def take_first_where_different(group: Group, model: nn.Module, call: str) -> None:
-    """The same without a warning, for a model that has only just been made."""
+    """Give all workers the first one's tensors, for a model that has only just been made."""
     if names := group.differing(call, checksums.of_model(model)):
         for name in names:  # One at a time, so that no second copy of the model is held.
             _take_first(group, model, [name], call)
 
 
 @contextmanager
-def one_model(world: World, model: nn.Module, call: str, warns: bool) -> Iterator[None]:
+def first_workers_model(group: Group, model: nn.Module, call: str) -> Iterator[None]:
     """Within the block all workers have worker 0's tensors. Afterwards they have their own."""
-    names = []
-    if not world.group.singleton:
-        names = world.group.differing(call, checksums.of_model(model))
+    names = [] if group.singleton else group.differing(call, checksums.of_model(model))
     own = _selected(model, names) if names else {}
     if names:
-        _take_first(world.group, model, names, call)
-        if warns:
-            _warn(world, names, "Worker 0's is evaluated")
+        _take_first(group, model, names, call)
     try:
         yield
     finally:
@@ -77,12 +75,3 @@ def _take_first(group: Group, model: nn.Module, names: list[str], call: str) -> 
     first = group.broadcast(call, _selected(model, names) if group.index == 0 else None)
     if group.index:
         _load(model, first)
-
-
-def _warn(world: World, names: list[str], outcome: str) -> None:
-    world.warn(
-        "drift",
-        f"the workers had different values in {name_some(map(weights.plain_name, names))}. "
-        f"{outcome}. Change a model alike on every worker: not under `if world.is_main`, and not "
-        f"in a forward pass. Found at {current_line()}.",
-    )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from instep import means
+from instep.base import means
 
 #: Totals and counts: the loss's, and those of up to 15 more values that loss_fn returns.
 SUMS = 16

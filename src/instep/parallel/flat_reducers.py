@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from instep.comm.channel import LocalChannel
-from instep.comm.compression import Compressor
-from instep.comm.group import Group
-from instep.data.plan import LocalBatch, MicroBatch
+from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.means import Key
+from instep.comm.collectives.channel import LocalChannel
+from instep.comm.collectives.compression import Compressor
+from instep.comm.collectives.group import Group
 from instep.device import gradient_nodes
 from instep.parallel import tree
 from instep.parallel.accumulator import Arrivals, FlatAccumulator
 from instep.parallel.flat import Layout
 from instep.parallel.header import Header
-from instep.parallel.reducer import PassEnd, Totals
+from instep.parallel.reducer import PassEnd, Reduced
 
 Assignments = Iterator[tuple[MicroBatch, FlatAccumulator]]
 
@@ -89,7 +90,7 @@ class FlatReducer(ABC):
             self._add_up(self._sent, waits=False)
             self._sent += 1
 
-    def reduce(self, end: PassEnd) -> Totals:
+    def reduce(self, end: PassEnd) -> Reduced:
         for _ in self._assignments if end.failed else ():  # The exchange needs all buffers there.
             pass
         self._nodes, last = [], len(self._flat.segments) - 1
@@ -127,12 +128,22 @@ class FlatReducer(ABC):
         for index, gradient in sparse.items():
             parameters[index].grad = gradient.coalesce() * scale
 
+    def discard(self) -> None:  # noqa: B027 (most keep nothing from pass to pass)
+        pass
+
     def state_dict(self) -> dict[str, Any]:
         """A listed value rounds otherwise than an unlisted one, so the list is state too."""
-        return {"listed": dict(self._header.listed)}
+        return {"listed": {tuple(key): slot for key, slot in self._header.listed.items()}}
 
     def load_state_dict(self, state: dict[str, Any], own: bool) -> None:
-        self._header.listed = state["listed"]
+        self._header.listed = {_as_key(key): slot for key, slot in state["listed"].items()}
+
+
+def _as_key(saved: str | tuple[str, bool]) -> Key:
+    """A stored checkpoint may have a name alone, with a suffix for a `Sum`."""
+    if isinstance(saved, str):
+        return Key(saved.removesuffix("\0sum"), saved.endswith("\0sum"))
+    return Key(*saved)
 
 
 class BucketReducer(FlatReducer):
@@ -159,7 +170,11 @@ class CompressedReducer(FlatReducer):
     def _add_up(self, segment: int, waits: bool) -> None:
         if waits:
             self._channel.sum(self._flat.tail)
+            self._residual_before = self._compressor.residual.clone()
             self._compressor.sum(self._flat.gradient)
+
+    def discard(self) -> None:
+        self._compressor.residual.copy_(self._residual_before)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"residual": self._compressor.residual}

@@ -11,15 +11,15 @@ from operator import add
 import numpy as np
 import torch
 
-from instep import means
-from instep.comm.group import Group
-from instep.data.plan import LocalBatch
+from instep.base import means
+from instep.base.batches import LocalBatch
+from instep.comm.collectives.group import Group
 from instep.device import Mark, Readback, widest_float
 from instep.parallel.flat import FIXED_FLAGS, SUMS, FlatBuffer, Layout
-from instep.parallel.reducer import Numbers, PassEnd, Totals, Unread
+from instep.parallel.reducer import HostSums, PassEnd, PendingSums, Reduced
 
-#: The flags begin with a worker's stop and save requests, a bit each, and these.
-REQUEST_BITS = 3
+#: The flags begin with a worker's requests, a bit each, and these.
+REQUEST_BITS = 4
 UNLISTED, FAILED, EXTRAS, READS_NOW, SAMPLES = range(REQUEST_BITS, REQUEST_BITS + 5)
 #: The bits of a tag for the step and a checksum. If all workers agree, each adds up to none or all.
 TAG = slice(SAMPLES + 1, FIXED_FLAGS)
@@ -38,15 +38,15 @@ class Header:
         #: For each parameter, whether a micro-batch gave it a gradient: here, and on any worker.
         self.used, self.used_by_any = self._flags[USED], [0.0]
         #: The names that have a slot in the buffer, in an order that the workers agreed on.
-        self.listed = {"loss": 0}
+        self.listed = {means.LOSS: 0}
         #: The current one's number, where the order of adding matters.
         self.micro_batch = 0
 
     def begin(self, batch: LocalBatch) -> None:
         self._flags.fill(0)
         self._flags[SAMPLES] = batch.samples
-        self._global_samples = batch.global_samples
-        self._unlisted: list[tuple[int, str, float, float]] = []
+        self._batch = batch._replace(micro_batches=[])
+        self._unlisted: list[tuple[int, means.Key, float, float]] = []
         #: Gradients that travel beside the buffer, by the parameter's index: this worker's, and
         #: after `read` all workers', in the order of the micro-batches.
         self.extras: list[tuple[int, torch.Tensor]] = []
@@ -67,60 +67,60 @@ class Header:
         for bit in range(REQUEST_BITS if end.requests else 0):
             flags[bit] = end.requests >> bit & 1
         if not self._group.singleton:
-            flags[TAG] = hash((*end.id, self._global_samples, end.checksum)) >> _TAG_BITS & 1
+            flags[TAG] = hash((*end.id, self._batch.global_samples, end.checksum)) >> _TAG_BITS & 1
         if self._among_hosts is None:
             flat.add_flags(flags)
         else:
             self._computed = Mark(self._device)
             self._among_hosts.sum(self._tensor)
 
-    def read(self, flat: FlatBuffer, end: PassEnd) -> Totals:
-        unread = None
+    def read(self, flat: FlatBuffer, end: PassEnd) -> Reduced:
+        pending = None
         if self._among_hosts is None:
             values = flat.read()
             flags = values[-len(self._flags) :]
         else:
             flags, header = self._flags.tolist(), flat.header()
-            unread = self._unread(header, Readback(header))
+            pending = self._pending(header, Readback(header))
         if not (equal := set(flags[TAG]) <= {0, self._group.size}):
             # All workers see this. If they are at different steps, each raises the same error.
-            self._group.gather(f"{end.id} of {self._global_samples} samples")
+            self._group.gather(f"{end.id} of {self._batch.size}")
         requests = 0
         if any(flags[:REQUEST_BITS]):
             requests = sum(1 << bit for bit in range(REQUEST_BITS) if flags[bit])
         self.used_by_any, failed = flags[USED], bool(flags[FAILED])
-        numbers: Numbers | Unread
-        if unread and not flags[READS_NOW] and not flags[UNLISTED]:
-            numbers = unread
+        numbers: HostSums | PendingSums
+        if pending and not flags[READS_NOW] and not flags[UNLISTED]:
+            numbers = pending
         else:
-            numbers = unread.read() if unread else self._numbers(self.listed, values)
+            numbers = pending.read() if pending else self._host_sums(self.listed, values)
             if not failed and (flags[UNLISTED] or flags[EXTRAS]):
                 numbers = self._with_the_rest(numbers, flags)
-        return Totals(numbers, flags[SAMPLES], requests, failed, equal, flat.buffer_deltas)
+        return Reduced(numbers, flags[SAMPLES], requests, failed, equal, flat.buffer_deltas)
 
-    def _unread(self, header: torch.Tensor, copy: Readback) -> Unread:
-        names = (name for name in ("loss", means.SUMMED_LOSS) if name in self.listed)
+    def _pending(self, header: torch.Tensor, copy: Readback) -> PendingSums:
+        names = (name for name in (means.LOSS, means.SUMMED_LOSS) if name in self.listed)
         losses = {name: header[1 + 2 * self.listed[name] :][:2] for name in names}
-        read = partial(self._numbers, dict(self.listed))
-        return Unread(losses, header[0], lambda: read(copy.value()), self._computed, copy.mark)
+        read = partial(self._host_sums, dict(self.listed))
+        return PendingSums(losses, header[0], lambda: read(copy.value()), self._computed, copy.mark)
 
-    def _numbers(self, listed: dict[str, int], values: list[float]) -> Numbers:
+    def _host_sums(self, listed: dict[means.Key, int], values: list[float]) -> HostSums:
         sums = {name: (values[1 + 2 * i], values[2 + 2 * i]) for name, i in listed.items()}
-        return Numbers(sums, math.isfinite(values[0]), values[1 + 2 * SUMS : -len(self._flags)])
+        return HostSums(sums, math.isfinite(values[0]), values[1 + 2 * SUMS : -len(self._flags)])
 
-    def _with_the_rest(self, numbers: Numbers, flags: list[float]) -> Numbers:
-        sums, finite = numbers.sums, numbers.gradient_is_finite
+    def _with_the_rest(self, numbers: HostSums, flags: list[float]) -> HostSums:
+        sums, finite = numbers.values, numbers.gradient_is_finite
         if flags[UNLISTED]:
             sums |= self._sum_unlisted()
         if flags[EXTRAS]:
             self.extras = self._group.combine("step", self.extras, add)
             finite &= all(bool(each.sum().isfinite()) for _, each in self.extras)
-        return Numbers(sums, finite, numbers.buffer_flags)
+        return HostSums(sums, finite, numbers.buffer_flags)
 
     def _sum_unlisted(self) -> means.Sums:
         """Add up the values that have no slot in the buffer, and list them while there is room."""
 
-        def add_in_order(entries: list[tuple[int, str, float, float]]) -> means.Sums:
+        def add_in_order(entries: list[tuple[int, means.Key, float, float]]) -> means.Sums:
             sums: means.Sums = {}
             for _, name, total, count in sorted(entries, key=lambda entry: entry[0]):
                 means.add_to(sums, name, total, count)

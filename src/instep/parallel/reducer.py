@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from instep.data.plan import LocalBatch, MicroBatch
+from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.means import Key, Sums, Values
 from instep.device import Mark
-from instep.means import Sums, Values
 
 #: Whether a micro-batch's loss has a count of 0. Its gradient may then be NaN, and is dropped.
 Empty = bool | torch.Tensor
@@ -16,6 +16,7 @@ Empty = bool | torch.Tensor
 class PassId(NamedTuple):
     """Which backward pass of the run this is. It seeds the pass, and shows workers out of step."""
 
+    #: -1 under a loop that has no epochs, where `batch` counts the steps before this one.
     epoch: int
     batch: int
     #: Above 0 where a batch is stepped again, as in a GAN.
@@ -23,6 +24,8 @@ class PassId(NamedTuple):
 
     def __str__(self) -> str:
         again = f", backward pass {self.repeat + 1}" if self.repeat else ""
+        if self.epoch < 0:
+            return f"step {self.batch + 1}{again}"
         return f"step (epoch {self.epoch}, batch {self.batch}{again})"
 
 
@@ -37,6 +40,7 @@ class PassEnd(NamedTuple):
     """What a worker tells the others of its pass."""
 
     id: PassId
+    #: Bits that are or-ed over the workers, such as requests to stop or save.
     requests: int
     checksum: int
     failed: bool
@@ -44,32 +48,33 @@ class PassEnd(NamedTuple):
     reads_now: bool
 
 
-class Numbers(NamedTuple):
-    sums: Sums
+class HostSums(NamedTuple):
+    """A pass's loss and other values, added over the replica's workers."""
+
+    values: Sums
     gradient_is_finite: bool
     buffer_flags: Sequence[float]
 
 
-class Unread(NamedTuple):
+class PendingSums(NamedTuple):
     """The same while a device is still computing them. The next pass overwrites the tensors."""
 
     #: The total and the count, of a mean and of a `Sum`.
-    losses: dict[str, torch.Tensor]
+    losses: dict[Key, torch.Tensor]
     #: It is finite if the gradient is.
     check: torch.Tensor
     #: Waits for the device.
-    read: Callable[[], Numbers]
+    read: Callable[[], HostSums]
     #: The end of this worker's own passes, and of the exchange.
     computed: Mark
     exchanged: Mark
 
 
-class Totals(NamedTuple):
+class Reduced(NamedTuple):
     """What a reduction gives besides the gradient. It is equal on all workers of a replica."""
 
-    numbers: Numbers | Unread
+    sums: HostSums | PendingSums
     samples: float
-    #: The stop and save requests of all workers, or-ed together.
     requests: int
     #: A worker's pass raised an exception, so the rest means nothing.
     failed: bool
@@ -99,11 +104,14 @@ class Reducer(Protocol):
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, Accumulator]]:
         """Each micro-batch, with the place for its results."""
 
-    def reduce(self, end: PassEnd) -> Totals:
+    def reduce(self, end: PassEnd) -> Reduced:
         """After a failure, `accumulate` need not have been iterated to its end."""
 
     def set_gradients(self, scale: float | torch.Tensor) -> None:
         """Put the summed gradient, times `scale`, into `.grad`."""
+
+    def discard(self) -> None:
+        """The pass that was just reduced counts for nothing."""
 
     def state_dict(self) -> dict[str, Any]: ...
 

@@ -1,20 +1,12 @@
-"""The values of `sync`, and the strategy for each. No other module asks which kind one is."""
+"""The values of `sync`: how the workers agree on one model."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import torch
 
-from instep import shards
-from instep.comm.compression import KINDS
-from instep.data.loader import Loader
+from instep.comm.collectives.compression import KINDS
 from instep.errors import UsageError, whole_number
-from instep.parallel.all_reduce import AllReduceStrategy
-from instep.parallel.backlog import Backlog
-from instep.parallel.local_sgd import LocalSgdStrategy
-from instep.parallel.replica import ReplicaState
-from instep.parallel.strategy import OnSums, Strategy
-from instep.world import World
 
 Every = int | Literal["epoch"]
 
@@ -88,20 +80,7 @@ def _check_compress(compress: str | None) -> None:
         raise UsageError(f'compress must be None, "bf16" or "int8", not {compress!r}.')
 
 
-def make_strategy(
-    sync: AllReduce | DiLoCo, world: World, state: ReplicaState, on_sums: OnSums, backlog: Backlog
-) -> Strategy:
-    if shards.has_shards(state.model):
-        # Imported here, since FSDP2 would slow the start of every other run.
-        from instep.parallel.sharded.strategy import ShardedStrategy
-
-        return ShardedStrategy(world, state, on_sums, backlog)
-    if isinstance(sync, DiLoCo):
-        return LocalSgdStrategy(world, state, on_sums, backlog, sync)
-    return AllReduceStrategy(world, state, on_sums, backlog, sync.compress, sync.dtype)
-
-
-def check_sync(sync: Any, world: World, loader: Loader, precision: str) -> None:
+def check_sync(sync: Any, exact: bool, precision: str) -> None:
     if not isinstance(sync, AllReduce | DiLoCo):
         raise UsageError(f"sync must be AllReduce(), LocalSGD(n) or DiLoCo(n), not {sync!r}.")
     if precision == "fp16" and isinstance(sync, AllReduce) and sync.compress:
@@ -109,32 +88,15 @@ def check_sync(sync: Any, world: World, loader: Loader, precision: str) -> None:
             "A compressed all-reduce carries its rounding error from step to step, which fp16's "
             'changing loss scale would distort. Use precision="bf16".'
         )
-    reason = None
-    if isinstance(sync, DiLoCo):
-        reason = f"with {type(sync).__name__} the workers are part of the algorithm. Use all-reduce"
-    elif sync.compress:
-        reason = "compression rounds each worker's share by itself. Leave out compress"
-    elif loader.sharded:
-        reason = "a sharded stream splits itself by the workers. Let instep split it"
-    elif not loader.has_fixed_cut:
-        reason = "the Loader has no micro_batch to cut a batch by. Give it one"
-    if reason and world.exact:
-        raise UsageError(
-            f"Exact mode cannot give the same bits on any number of workers: {reason}, or turn "
-            "exact mode off."
-        )
+    if exact and isinstance(sync, DiLoCo):
+        name = type(sync).__name__
+        raise not_exact(f"with {name} the workers are part of the algorithm. Use all-reduce")
+    if exact and sync.compress:
+        raise not_exact("compression rounds each worker's share by itself. Leave out compress")
 
 
-def sync_notes(sync: AllReduce | DiLoCo, loader: Loader, cut_sensitive: list[str]) -> list[str]:
-    """For a job of several workers, whose model has layers of these kinds."""
-    if isinstance(sync, AllReduce) and cut_sensitive and not loader.has_fixed_cut:
-        return [
-            f"with {' and '.join(cut_sensitive)} and no micro_batch, the result depends on the "
-            "number of workers. Give the Loader a micro_batch to avoid that."
-        ]
-    if isinstance(sync, DiLoCo) and loader.sharded:
-        return [
-            "a sharded stream may end at any step, so the replicas compare their batch sizes at "
-            "each one, which costs a round trip."
-        ]
-    return []
+def not_exact(reason: str) -> UsageError:
+    return UsageError(
+        f"Exact mode cannot give the same bits on any number of workers: {reason}, or turn "
+        "exact mode off."
+    )

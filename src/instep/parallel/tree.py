@@ -8,8 +8,8 @@ logarithmically few, and the workers exchange those.
 from functools import lru_cache
 from typing import NamedTuple
 
-from instep.comm.brackets import Brackets, Pair, Term, balanced
-from instep.data import plan
+from instep.base.batches import deal
+from instep.comm.collectives.brackets import Brackets, Pair, Term, balanced
 
 
 def halves(node: range) -> tuple[range, range]:
@@ -31,7 +31,7 @@ def subtrees(node: range, owned: range) -> list[range]:
 def subtrees_by_worker(leaves: int, workers: int, interleaved: bool = False) -> list[list[range]]:
     if interleaved and workers > 1:
         return [[range(i, i + 1) for i in range(rank, leaves, workers)] for rank in range(workers)]
-    shares = (plan.part_by_halves(leaves, workers, rank) for rank in range(workers))
+    shares = (deal(leaves, workers, rank, in_turn=False, exact=True) for rank in range(workers))
     return [subtrees(range(leaves), share) for share in shares]
 
 

@@ -12,8 +12,8 @@ from itertools import accumulate
 from operator import or_
 from typing import Any, TypeVar
 
-from instep.comm.failures import each_on_its_own, on_all
-from instep.comm.group import Group
+from instep.comm.collectives.failures import each_on_its_own, on_all
+from instep.comm.collectives.group import Group
 from instep.errors import CheckpointError
 from instep.storage.locations import Location, open_folder
 from instep.storage.logs import Logs

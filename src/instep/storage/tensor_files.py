@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from instep import internals
-from instep.memory import raw
+from instep.tensors.memory import raw
 
 #: The dtypes of safetensors, by their names there.
 DTYPES = {

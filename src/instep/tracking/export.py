@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from instep import shards
-from instep.comm.failures import on_all
+from instep.comm.collectives.failures import on_all
 from instep.storage import exporting
 from instep.storage.tensor_files import TensorType
+from instep.tensors import shards
 from instep.world import World
 
 Write = Callable[[exporting.Described, exporting.Fetch], None]

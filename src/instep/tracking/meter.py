@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from operator import sub
 from typing import Any
 
-from instep.checkpoint.parts import Restored, Snapshot
-from instep.comm.pace import WINDOW_SECONDS, Pace
+from instep.base.state import Restored, Snapshot
+from instep.comm.watchdog.pace import WINDOW_SECONDS, Pace
 from instep.device import memory_report
-from instep.hardware import peak_memory
+from instep.topology.hardware import peak_memory
 from instep.world import World
 
 

@@ -17,10 +17,10 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from instep.checkpoint.parts import Restored, Snapshot
+from instep.base.means import Sums, results
+from instep.base.state import Restored, Snapshot
 from instep.device import Readback
 from instep.errors import name_some
-from instep.means import Sums, results
 from instep.storage import files
 from instep.storage.logs import METRICS, length_before
 from instep.storage.run_folder import RunFolder
@@ -70,12 +70,15 @@ class MetricsLog:
         self._waiting: deque[tuple[Row, str]] = deque()
         self._unwritten = self._unsynced = False
 
-    def begin_pass(self, step: int, epoch: int, repeat: int) -> Row:
+    def begin_pass(self, step: int, epoch: int, repeat: int) -> None:
         """Open a step's row, unless it is open. `add_means` follows for each pass, in order."""
         if self._rows[-1]["step"] != step:
             self._rows.append({"step": step, "epoch": epoch})
         self._waiting.append((self._rows[-1], f"_{repeat + 1}" if repeat else ""))
-        return self._rows[-1]
+
+    def mark_skipped(self, step: int) -> None:
+        """Before that pass's `add_means`."""
+        next(row for row, _ in self._waiting if row["step"] == step)["skipped"] = True
 
     def add_means(self, sums: Sums) -> None:
         row, suffix = self._waiting.popleft()
@@ -87,7 +90,7 @@ class MetricsLog:
         self._rows[-1].update(values)
         self._unwritten = True
 
-    def as_evaluation(self, means: Mapping[str, float]) -> Row:
+    def as_evaluation(self, means: Mapping[str, Any]) -> Row:
         """Under "eval/", or for a step's second evaluation "eval2/", and so on."""
         taken = {key.partition("/")[0] for key in self._rows[-1] if "/" in key}
         names = (f"eval{number if number > 1 else ''}" for number in range(1, len(taken) + 2))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from instep.comm import pace
+from instep.comm.watchdog import pace
 from instep.errors import CheckpointError
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep import weights
-from instep.checkpoint.parts import Restored, Snapshot
+from instep.base.state import Restored, Snapshot
 from instep.storage import exporting, files
 from instep.storage.run_folder import RunFolder
+from instep.tensors import weights
 from instep.tracking.export import export
 from instep.tracking.meter import Meter
 from instep.tracking.metrics_log import MetricsLog

@@ -1,88 +1,47 @@
 """What a trainer refuses, or prints a note about, before it starts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from instep import shards
 from instep.checkpoint.run_state import CONFIG
 from instep.data import plan
-from instep.data.loader import Loader
+from instep.data.loader import Loader, require_loader
 from instep.device import Readback
+from instep.engine import checks
+from instep.engine.engine import Engine
 from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
-from instep.parallel.replica import parameters_of
-from instep.parallel.sync import AllReduce, DiLoCo, check_sync, sync_notes
-from instep.weights import plain_name
+from instep.parallel.sync import AllReduce, DiLoCo, not_exact
+from instep.tensors import shards
 from instep.world import World
 
-_DROPOUTS = tuple(kind for name, kind in vars(nn).items() if "Dropout" in name)
 
-
-def check_model(world: World, model: Any) -> None:
-    if not isinstance(world, World):
-        raise UsageError("Trainer's first argument is the World that instep.init() returns.")
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"Trainer needs a torch.nn.Module, not a {type(model).__name__}.")
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            raise UsageError(
-                f"The model is wrapped in {type(module).__name__}, and instep does that work "
-                "itself. Pass the plain model:\n  instep.Trainer(world, model.module, ...)"
-            )
-    for name, parameter in model.named_parameters():
-        if parameter.device != world.device:
-            call = "instep.shard(world, model)" if parameter.is_meta else "model.to(world.device)"
-            raise UsageError(
-                f"{name} is on {parameter.device}, and this worker on {world.device}. Call "
-                f"{call} before making the optimizer."
-            )
-
-
-def check_optimizers(world: World, model: nn.Module, given: Any) -> list[Optimizer]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise UsageError("Trainer needs a torch.optim.Optimizer, or a list of them.")
-    for each in optimizers:
-        if isinstance(each, torch.optim.LBFGS):
-            raise UsageError(
-                f"{type(each).__name__} is not supported: a step gives one gradient. "
-                "Use another optimizer, such as Adam."
-            )
-    if any(shards.REPLACED in vars(each) for each in parameters_of(optimizers)):
-        raise UsageError(
-            "The optimizer was made before instep.shard, so it holds parameters that the model no "
-            "longer has. Make it afterwards."
-        )
-    if set(model.parameters()).isdisjoint(parameters_of(optimizers)):
-        raise UsageError(
-            "The optimizer holds none of the model's parameters. Make it from this model's "
-            "parameters, after the model has moved to its device."
-        )
-    if stray := {p.device for p in parameters_of(optimizers)} - {world.device}:
-        raise UsageError(
-            f"The optimizer holds a parameter on {stray.pop()}, and this worker is on "
-            f"{world.device}. Make every parameter on world.device."
-        )
-    return optimizers
-
-
-def check_options(
-    world: World, loader: Loader, loss_fn: Any, sync: Any, precision: str, on_nonfinite: str
-) -> None:
+def check_arguments(world: World, model: nn.Module, loss_fn: Any, loader: Loader) -> None:
+    checks.check_model(world, model)
+    require_loader(loader)
     if not callable(loss_fn) or type(loss_fn).__module__ == "torch.nn.modules.loss":
         raise UsageError(
             "loss_fn takes the model and a batch:\n"
             "  def loss_fn(model, batch):\n      x, y = batch\n      return criterion(model(x), y)"
         )
-    if on_nonfinite not in ("raise", "skip"):
-        raise UsageError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
-    check_sync(sync, world, loader, precision)
+
+
+def other_modules(model: nn.Module, loss_fn: Any, state: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Those that the script has named, and that a pass may run besides the model."""
+    named = {**state, "loss_fn": loss_fn}.items()
+    return {str(k): v for k, v in named if isinstance(v, nn.Module) and v is not model}
+
+
+def check_loader(world: World, loader: Loader) -> None:
+    if world.exact and loader.sharded:
+        raise not_exact("a sharded stream splits itself by the workers. Let instep split it")
+    if world.exact and not loader.has_fixed_cut:
+        raise not_exact("the Loader has no micro_batch to cut a batch by. Give it one")
     with suppress(TypeError):
         if len(loader) == 0:
             raise DataError(
@@ -95,9 +54,13 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, BatchNorm) for module in model.modules())
 
 
-def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str]:
-    kinds = layers_that_depend_on_the_split(model)
-    found = sync_notes(sync, loader, kinds) if world.size > 1 else []
+def notes(world: World, loader: Loader, sync: AllReduce | DiLoCo) -> list[str]:
+    found = []
+    if world.size > 1 and isinstance(sync, DiLoCo) and loader.sharded:
+        found.append(
+            "a sharded stream may end at any step, so the replicas compare their batch sizes at "
+            "each one, which costs a round trip."
+        )
     if loader.is_stream and not loader.has_lanes and not loader.sharded:
         found.append(
             "every worker reads all of an IterableDataset, and a resume replays it. With "
@@ -114,44 +77,20 @@ def notes(world: World, model: nn.Module, loader: Loader, sync: Any) -> list[str
     return found
 
 
-def layers_that_depend_on_the_split(model: nn.Module) -> list[str]:
-    return sorted({kind for module in model.modules() if (kind := _depends_on_cut(module))})
-
-
-def _depends_on_cut(module: nn.Module) -> str | None:
-    if isinstance(module, BatchNorm) and module.training:
-        return None if isinstance(module, nn.SyncBatchNorm) else "BatchNorm"
-    rate = module.p if isinstance(module, _DROPOUTS) else getattr(module, "dropout", 0)
-    return "dropout" if isinstance(rate, float) and rate > 0 and module.training else None
-
-
-def model_facts(model: nn.Module) -> dict[str, str]:
-    """What must be equal on all workers, and over a resume. A buffer's shape may change."""
-    facts = {f"the model's {plain_name(name)}": "present" for name in model.state_dict()}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        dtype = str(parameter.dtype).removeprefix("torch.")
-        facts[f"the model's {plain_name(name)}"] = f"{dtype}{list(parameter.shape)}"
-    return facts
-
-
-def settings(
-    world: World,
-    loader: Loader,
-    optimizers: Sequence[Optimizer],
-    sync: AllReduce | DiLoCo,
-    precision: str,
-    state: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The other things that must be equal on all workers, and over a resume."""
-    strategy = [f"{name}={value}" for name, value in vars(sync).items() if value]
+def settings(engine: Engine, loader: Loader, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What must be equal on all workers, and over a resume, besides the model."""
+    world, options = engine.world, engine.parts.options
+    strategy = [f"{name}={value}" for name, value in vars(options.sync).items() if value]
     return {
         "seed": world.seed,
         "exact": world.exact,
         **loader.facts(),
-        "precision": precision,
-        "sync": f"{type(sync).__name__}({', '.join(strategy)})",
-        "optimizer": ", ".join(type(optimizer).__name__ for optimizer in optimizers),
+        "precision": options.precision,
+        "sync": f"{type(options.sync).__name__}({', '.join(strategy)})",
+        "optimizer": ", ".join(type(each).__name__ for each in engine.parts.replica.optimizers),
         "state": ", ".join(sorted(state)) or "empty",
+        # In exact mode it decides the bits.
+        **({"tune": True} if options.tune and world.exact else {}),
     }
 
 

@@ -1,9 +1,9 @@
 """What the loop gives the user: epochs, and their batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from instep.data.plan import LocalBatch
+from instep.base.batches import LocalBatch, loaded
 from instep.data.source import Source
 from instep.errors import UsageError
 
@@ -12,7 +12,7 @@ class Batch:
     """A global batch, to hand to `Trainer.step`. Its samples are spread over the workers."""
 
     def __init__(self, local: LocalBatch, source: Source) -> None:
-        self._local, self._source = local, source
+        self.local, self.source = local, source
 
     @property
     def indices(self) -> list[Any] | None:
@@ -20,12 +20,12 @@ class Batch:
 
         Read it within the epoch that gave the batch.
         """
-        return self._source.indices(self._local.number)
+        return self.source.indices(self.local.number)
 
     @property
     def micro_batches(self) -> list[Any]:
         """This worker's part, as `loss_fn` gets it. `world.gather` of it gives all parts. Local."""
-        return [each.data for each in self._local.micro_batches if each.samples]
+        return [loaded(each.data) for each in self.local.micro_batches if each.samples]
 
     def __iter__(self) -> Iterator[Any]:
         raise UsageError(
@@ -37,18 +37,30 @@ class Batch:
 class Epoch:
     """The batches that are left of one epoch."""
 
-    def __init__(self, index: int, resumed: bool, batches: Iterator[Batch]) -> None:
-        self.index, self._resumed, self._batches = index, resumed, batches
-        self.was_asked_if_resumed = False
+    def __init__(
+        self,
+        index: int,
+        resumed: bool,
+        batches: Callable[[], Generator[Batch, None, None]],
+        undo_top: Callable[[], None] | None,
+    ) -> None:
+        self.index, self._resumed, self._undo_top = index, resumed, undo_top
+        self._batches = batches()
 
     @property
     def resumed(self) -> bool:
         """The epoch goes on from its middle, so the code above its batch loop has run before."""
-        self.was_asked_if_resumed = True
+        self._undo_top = None  # A script that asks sees to that itself.
         return self._resumed
 
     def __iter__(self) -> Iterator[Batch]:
+        undo, self._undo_top = self._undo_top, None
+        if undo:
+            undo()
         return self._batches
+
+    def close(self) -> None:
+        self._batches.close()
 
     def __repr__(self) -> str:
         return f"Epoch(index={self.index})"

@@ -1,17 +1,21 @@
-"""Checks on the script around the loop, for what a resume would forget or do twice."""
+"""The script around the loop: what a resume would forget, or do twice."""
 
-import gc
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from instep import checksums
-from instep.checkpoint.run_state import state_of
-from instep.errors import name_some
-from instep.tracebacks import current_line
-from instep.world import World
+from instep import internals
+from instep.base import rng
+from instep.checkpoint.run_state import UserState, state_of
+from instep.engine.engine import Engine
+from instep.errors import UsageError, name_some
+from instep.tensors import checksums
+from instep.tracebacks import current_line, is_users
 
 _DEEPEST = 4
 
@@ -19,20 +23,21 @@ _DEEPEST = 4
 class Resumability:
     """All methods are local."""
 
-    def __init__(
-        self, world: World, model: nn.Module, optimizers: Sequence[Optimizer], state: Mapping
-    ) -> None:
-        self._world, self._model, self._optimizers, self._state = world, model, optimizers, state
+    def __init__(self, engine: Engine, state: Mapping[str, Any], user_state: UserState) -> None:
+        self._device, self._model = engine.world.device, engine.model
+        self._optimizers, self._state = engine.parts.replica.optimizers, state
+        self._user_state = user_state
+        #: The script's schedulers, each with its place when the training began.
+        self._schedulers: dict[Any, int] = {}
 
     def checksums(self) -> dict[str, int]:
-        """Of what a script can change between two steps, by what a message calls it."""
+        """Of what is too large to copy, by what a message calls it."""
         found = {"the model": checksums.of_value(checksums.of_model(self._model, own_rows=True))}
-        for group in (group for each in self._optimizers for group in each.param_groups):
-            for key in group.keys() - {"params"}:
-                name = f"the optimizer's {key}"
-                found[name] = checksums.of_value([found.get(name), group[key]])
-        states = {f"state[{name!r}]": state_of(value) for name, value in self._state.items()}
-        return found | {name: checksums.of_value(value) for name, value in states.items()}
+        large = {k: v for k, v in self._state.items() if isinstance(v, nn.Module | Optimizer)}
+        return found | {f"state[{k!r}]": checksums.of_value(state_of(v)) for k, v in large.items()}
+
+    def changed_since(self, before: Mapping[str, int]) -> list[str]:
+        return [name for name, value in self.checksums().items() if before.get(name) != value]
 
     def trained_state(self) -> Iterator[Any]:
         """The parameters, and the values of the optimizers' state."""
@@ -40,41 +45,77 @@ class Resumability:
         for state in (state for each in self._optimizers for state in each.state.values()):
             yield from state.values() if isinstance(state, dict) else ()
 
-    def changed_since(self, before: Mapping[str, int]) -> list[str]:
-        return [name for name, value in self.checksums().items() if before.get(name) != value]
+    def before_top(self) -> Callable[[], None]:
+        """For a resume in mid-epoch. The result undoes what the code above the batch loop does.
 
-    def check_top_of_epoch(self, before: Mapping[str, int], epoch: int) -> None:
-        if changed := self.changed_since(before):
-            self._world.warn(
-                "top of epoch",
-                f"epoch {epoch} goes on from its middle, but the code above {current_line()} has "
-                f"run again, and changed {name_some(changed)} a second time. Put that code under "
-                "`if not epoch.resumed:`.",
-            )
+        That code has run for this epoch before, and the checkpoint has its effects.
+        """
+        groups = [group for each in self._optimizers for group in each.param_groups]
+        settings = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
+        small = {k: v for k, v in self._state.items() if not isinstance(v, nn.Module | Optimizer)}
+        states = {name: copy.deepcopy(state_of(value)) for name, value in small.items()}
+        generators, before = rng.get_state(self._device), self.checksums()
+
+        def undo() -> None:
+            now = [group for each in self._optimizers for group in each.param_groups]
+            changed = self.changed_since(before) + ["the optimizer"] * (len(now) != len(groups))
+            if changed:
+                raise UsageError(
+                    f"The epoch goes on from its middle, but the code above {current_line()} has "
+                    f"run again, and changed {name_some(changed)} a second time. Put that code "
+                    "under `if not epoch.resumed:`."
+                )
+            for group, saved in zip(now, settings, strict=True):
+                group.update(saved)
+            self._user_state.put_back(states)
+            rng.set_state(generators, self._device)
+
+        return undo
 
     def check_schedulers(self) -> None:
-        saved = {id(each) for value in self._state.values() for each in _reachable(value, _DEEPEST)}
-        for holder in gc.get_referrers(*self._optimizers) if self._world.is_main else ():
-            # An object's attributes may be in a dict of their own.
-            owners = gc.get_referrers(holder) if _is_attributes(holder) else [holder]
-            for owner in owners:
-                if id(owner) not in saved and self._keeps_state(owner):
-                    self._world.warn(
-                        "scheduler",
-                        f"the {type(owner).__name__} that sets the rate is not in `state`, "
-                        'so a resume would start it again. Pass state={"scheduler": scheduler} to '
-                        f"Trainer. Found at {current_line()}.",
-                    )
-
-    def _keeps_state(self, owner: Any) -> bool:
+        """Refuse a checkpoint that would lack a scheduler which has been stepped."""
+        saved = [each for value in self._state.values() for each in _reachable(value, _DEEPEST)]
+        self._schedulers = dict.fromkeys(self._among(_variables()), 0) | self._schedulers
+        kept = self._among(saved)
         # An exponential decay needs only the rate, which the optimizer holds.
-        is_scheduler = issubclass(type(owner), lr_scheduler.LRScheduler)
-        is_ours = is_scheduler and any(owner.optimizer is each for each in self._optimizers)
-        return is_ours and type(owner) is not lr_scheduler.ExponentialLR
+        lost = [
+            type(each).__name__
+            for each, began_at in self._schedulers.items()
+            if each not in kept and getattr(each, "last_epoch", 0) != began_at
+            if type(each) is not lr_scheduler.ExponentialLR
+        ]
+        seen = {each.optimizer for each in (*kept, *self._schedulers)}
+        for optimizer, rates in zip(self._optimizers, self._first_rates, strict=True):
+            is_hidden = internals.has_scheduler(optimizer) and optimizer not in seen
+            lost += ["scheduler"] * (is_hidden and _rates(optimizer) != rates)
+        if lost:
+            raise UsageError(
+                f"The {lost[0]} that sets the rate is not in `state`, so a resume would start it "
+                'again. Make it before the Trainer, and pass state={"scheduler": scheduler}. '
+                f"Found at {current_line()}."
+            )
+
+    def note_start(self) -> None:
+        """Call it once the checkpoint has loaded."""
+        self._first_rates = list(map(_rates, self._optimizers))
+        self._schedulers = {
+            each: getattr(each, "last_epoch", 0) for each in self._among(_variables())
+        }
+
+    def _among(self, values: list[Any]) -> list[Any]:
+        found = (each for each in values if issubclass(type(each), lr_scheduler.LRScheduler))
+        return [each for each in found if each.optimizer in self._optimizers]
 
 
-def _is_attributes(holder: Any) -> bool:
-    return type(holder) is dict and "optimizer" in holder and "last_epoch" in holder
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _variables() -> list[Any]:
+    """The script's. They alone show a `ReduceLROnPlateau`, which leaves the optimizer no mark."""
+    stack = traceback.walk_stack(sys._getframe())
+    frames = [frame for frame, _ in stack if is_users(frame.f_code.co_filename)]
+    return [value for frame in frames for value in (frame.f_globals | frame.f_locals).values()]
 
 
 def _reachable(value: Any, depth: int) -> Iterator[Any]:

@@ -4,53 +4,54 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import or_
 
+from instep.base.state import Part, Selector
 from instep.checkpoint.best import Best
-from instep.checkpoint.parts import CheckpointStore, Part, Selector
+from instep.checkpoint.stores import CheckpointStore
+from instep.engine.engine import Engine
 from instep.errors import InstepError
 from instep.internals import stage
-from instep.parallel.requests import Requests
-from instep.step.step import Step
 from instep.storage.run_folder import RunFolder
-from instep.tracking.monitor import Monitor
+from instep.tracking.meter import Meter
+from instep.trainer.requests import Requests
 from instep.trainer.resumability import Resumability
-from instep.world import World
 
 
 @dataclass
 class Saver:
-    """Every worker must make the same calls. Each takes the loop, which is the last part."""
+    """Every worker must make the same calls."""
 
-    world: World
+    engine: Engine
     folder: RunFolder
     store: CheckpointStore
     #: In the order in which they save and load.
     parts: Sequence[Part]
-    selectors: Sequence[Selector]
     best: Best
-    step: Step
     requests: Requests
-    monitor: Monitor
+    meter: Meter
     resumability: Resumability
 
-    def load(self, loop: Part) -> bool:
-        resumed = self.store.load([*self.parts, loop], self.selectors)
-        self.has_unsaved_work, self._saved_steps = not resumed, self.step.count
+    def load(self, selectors: Sequence[Selector]) -> bool:
+        self.world = self.engine.world
+        resumed = self.store.load(self.parts, selectors)
+        self.has_unsaved_work, self._saved_steps = not resumed, self.engine.steps
         self._committed_steps = self._saved_steps
         self._when_paused: dict[str, int] = {}
-        self._has_checked_schedulers = False
-        self.requests.schedule.saved(self.step.count, seconds_taken=0)
+        self._has_stepped = False
+        self.resumability.note_start()
+        self.requests.schedule.saved(self.engine.steps, seconds_taken=0)
         return resumed
 
     @property
     def has_unsaved_steps(self) -> bool:
-        return self.folder.is_given and self.step.count != self._saved_steps
+        return self.folder.is_given and self.engine.steps != self._saved_steps
 
     def note_progress(self) -> None:
         self.has_unsaved_work = True
         self.world.job.idle.progress += 1
-        self.best.note_progress(self.step.count)
-        if not self._has_checked_schedulers and self.has_unsaved_steps:
-            self._check_schedulers()
+        self.best.note_progress(self.engine.steps)
+        if not self._has_stepped and self.has_unsaved_steps:
+            self._has_stepped = True
+            self.resumability.check_schedulers()  # At once, and not at the first checkpoint.
             self.store.expect(self.resumability.trained_state())  # The optimizers have theirs now.
 
     def note_pause(self) -> None:
@@ -68,22 +69,22 @@ class Saver:
     def wait(self) -> None:
         """Local. Raises the failure of a write in the background."""
         try:
-            with self.monitor.meter.paused("saving"):
+            with self.meter.paused("saving"):
                 self.store.wait()
         except Exception:
             self.has_unsaved_work, self._saved_steps = True, self._committed_steps
             raise
         self._committed_steps = self._saved_steps
 
-    def save(self, loop: Part, wait: bool = True) -> None:
-        if not self._has_checked_schedulers and self.folder.is_given:
-            self._check_schedulers()
-        self.best.note_progress(self.step.count)
-        with self.requests.saving(self.step.count):
+    def save(self, wait: bool = True) -> None:
+        if self.folder.is_given:
+            self.resumability.check_schedulers()
+        self.best.note_progress(self.engine.steps)
+        with self.requests.saving(self.engine.steps):
             self.wait()
-            with stage("save"), self.monitor.meter.paused("saving"):
-                self.store.save([*self.parts, loop], wait)
-        self.has_unsaved_work, self._saved_steps = False, self.step.count
+            with stage("save"), self.meter.paused("saving"):
+                self.store.save(self.parts, wait)
+        self.has_unsaved_work, self._saved_steps = False, self.engine.steps
         if wait:
             self._committed_steps = self._saved_steps
 
@@ -92,7 +93,7 @@ class Saver:
         changed = bool(before) and "the model" in self.resumability.changed_since(before)
         return bool(self.world.group.combine(call, changed, or_, unlimited=True))
 
-    def save_at_exit(self, loop: Part) -> None:
+    def save_at_exit(self) -> None:
         """Keep the steps of a loop that was left by `break`, or never read to its end."""
         if not self.has_unsaved_steps:
             return
@@ -103,16 +104,12 @@ class Saver:
                 "the model after it left the loop. Call trainer.save() or trainer.finish() first.",
             )
         elif self.store.lock_if_unchanged():
-            self.save_outside_loop(loop)
+            self.save_outside_loop()
 
-    def save_outside_loop(self, loop: Part) -> None:
+    def save_outside_loop(self) -> None:
         self.folder.on_writers("checkpoint", self.folder.lock)
         try:
-            self.save(loop)
+            self.save()
             self.folder.on_writers("checkpoint", self.folder.upload_logs)
         finally:
             self.folder.unlock()
-
-    def _check_schedulers(self) -> None:
-        self._has_checked_schedulers = True
-        self.resumability.check_schedulers()

@@ -4,7 +4,7 @@ from instep.checkpoint import background, history
 from instep.checkpoint.catalog import Catalog, Entry
 from instep.checkpoint.run_state import Settings
 from instep.checkpoint.saved_run import locate
-from instep.comm.failures import on_all
+from instep.comm.collectives.failures import on_all
 from instep.errors import UsageError
 from instep.storage.folder import Folder
 from instep.storage.locations import Location

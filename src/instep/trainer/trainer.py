@@ -1,4 +1,4 @@
-"""`Trainer`: the user owns the loop, and this owns the step and the position in the data."""
+"""`Trainer`: a loop, a `Loader` and a run's folder around an `Engine`."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,25 +11,30 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import weights
+from instep.base.batches import LocalBatch
 from instep.checkpoint.keep import Keep
 from instep.data.loader import Loader
+from instep.engine.engine import Chosen, Engine
+from instep.engine.hooks import LossFunction
+from instep.engine.inference import BatchFunction
 from instep.errors import UsageError, whole_number
-from instep.evaluation import BatchFunction, Evaluation
 from instep.internals import stage
 from instep.parallel.buffers import Rules
 from instep.parallel.sync import AllReduce, DiLoCo
-from instep.step.context import LossFunction
 from instep.storage import exporting
+from instep.tensors import weights
 from instep.tracking.export import export
 from instep.tracking.metrics_log import Tracker
-from instep.trainer import checks
-from instep.trainer.assembly import Assembly
+from instep.trainer import checks, lazy
+from instep.trainer.evaluation import Evaluation
 from instep.trainer.handles import Batch, Epoch
+from instep.trainer.loop import Loop
+from instep.trainer.losses.bare import BareLosses
+from instep.trainer.run import Run, RunOptions
 from instep.world import World
 
-#: Some of the trainer's optimizers, or None for the default.
-Chosen = Optimizer | Sequence[Optimizer] | None
+#: The loop's current batch, or micro-batches that the script has made from it.
+Batches = Batch | Sequence[Any]
 
 
 class Trainer:
@@ -42,35 +47,27 @@ class Trainer:
     Args:
         optimizer: One, or a list of them.
         loss_fn: Takes the model and a micro-batch. Returns the loss, or a dict with "loss" in it.
-            A `GlobalLoss` sees the whole global batch.
-        sync: How workers agree: `AllReduce()`, `LocalSGD(every)` or `DiLoCo(every)`.
+            A bare scalar means what it would return for the whole global batch. A `GlobalLoss`
+            sees that whole batch.
+        sync, precision, compile, capture, tune, buffers, on_nonfinite: As for `Engine`.
         state: What else must survive a restart, by name: objects with `state_dict()`, and dicts.
         run_dir: The run's folder, or an fsspec URL such as "s3://bucket/run". Without one,
             nothing is written.
         checkpoint_every: Steps or a `timedelta`. By default a minute, or longer where saving would
             cost over 2% of the run.
-        precision: "fp32", "bf16" or "fp16".
-        compile: Run `loss_fn` through `torch.compile`.
-        on_nonfinite: "raise" or "skip", for a step whose loss or gradient is NaN or infinite.
-        capture: Record the operators of a small model's pass, and replay them; on a GPU as a CUDA
-            graph. `loss_fn` then runs only for the first passes, so its Python values freeze.
         config: The user's own settings, as JSON values. They are recorded in `run.json`, and a
             resume with other ones is refused.
         tensorboard: Also write the log for TensorBoard, to `tensorboard/` in `run_dir`.
         trackers: Functions that worker 0 calls with each row of `metrics.jsonl`. A step's row may
             come again, with more in it or after a restart.
         progress: Show the progress bar, or plain lines where there is no terminal.
-        buffers: How buffers that a forward pass changes are merged over the micro-batches, by glob,
-            as in {"*.counts": "sum"}: "sum" of their changes, "mean", "max", "min" or "first".
         override: Settings that a resume takes from the script and not from the checkpoint: "lr" or
-            another of the optimizer's, a scheduler's key in `state`, or "config".
+            another of the optimizer's, a scheduler's key in `state`, "config", "data" or "state".
         keep: How many of the newest checkpoints stay, or a `Keep`.
         rewind_to: Go back to the checkpoint of this step, or to "best". The later ones stay. It
             acts once, so it can stay in the script.
         start_from: Another run's checkpoint, or that run for its newest. A run that has none of its
             own yet goes on from a copy of it.
-        tune: Time a few faster ways to run the script, and keep those that gain. They change the
-            rounding. "capture" turns `capture` on as well.
     """
 
     def __init__(
@@ -100,31 +97,53 @@ class Trainer:
         start_from: str | os.PathLike[str] | None = None,
         tune: bool | Literal["capture"] = False,
     ) -> None:
-        made = Assembly(
-            *(world, model, optimizer, loss_fn, loader, sync, state or {}, run_dir),
-            *(checkpoint_every, precision, compile, on_nonfinite, capture or tune == "capture"),
-            *(config or {}, tensorboard, trackers, progress, buffers or {}),
-            override=[override] if isinstance(override, str) else list(override),
+        state, config = state or {}, config or {}
+        checks.check_arguments(world, model, loss_fn, loader)
+        lazy.fill(world, model, loss_fn, loader, precision)
+        self.world, self.model, self.loader, self._loss_fn = world, model, loader, loss_fn
+        self.engine = Engine(
+            world,
+            model,
+            optimizer,
+            sync=sync,
+            precision=precision,
+            compile=compile,
+            capture=capture,
+            tune=tune,
+            buffers=buffers,
+            on_nonfinite=on_nonfinite,
+            modules=checks.other_modules(model, loss_fn, state),
+        )
+        options = RunOptions(
+            state=state,
+            config=config,
+            run_dir=run_dir,
+            checkpoint_every=checkpoint_every,
             keep=Keep.of(keep),
+            override=[override] if isinstance(override, str) else list(override),
             rewind_to=rewind_to,
             start_from=start_from,
-            tune=tune,
+            trackers=trackers,
+            tensorboard=tensorboard,
+            progress=progress,
         )
-        self.world, self.model, self.loader, self._loss_fn = world, model, loader, loss_fn
-        self._step, self._loop, self._optimizers = made.step, made.loop, made.optimizers
-        self._strategy, self._held, self._precision = made.strategy, made.held, made.mixed
-        self._folder, self._log, self._meter = made.folder, made.log, made.meter
-        self._results, self._best, self._requests = made.results, made.best, made.requests
+        self._run = run = Run(self.engine, loader, options)
+        self._losses, self._loop = BareLosses(self.engine, loader), Loop(run)
+        self._loop.repeats_start = resumed = run.resume([self._losses, self._loop])
+        if not self.engine.parts.shortcuts.is_tuned:
+            first = lazy.first_micro_batch(world, loader)
+            self.engine.parts.tune(loss_fn, lambda: first)
+        run.describe(resumed)
 
     @property
     def steps(self) -> int:
         """The global batches trained on. It rises at a batch's first update, even a skipped one."""
-        return self._step.count
+        return self.engine.steps
 
     @property
     def summary(self) -> dict[str, Any] | None:
         """What `summary.json` holds, once training has ended."""
-        return self._results.summary
+        return self._run.results.summary
 
     def epochs(self, n: int, *, steps: int | None = None) -> Iterator[Epoch]:
         """Iterate until `n` epochs, or `steps` steps, are done in all.
@@ -145,38 +164,45 @@ class Trainer:
         return self._loop.batches(whole_number("steps", steps, least=0))
 
     def step(
-        self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
+        self, batch: Batches, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
     ) -> torch.Tensor:
-        """`backward`, then `update`. Returns the global batch's mean loss."""
-        halves = getattr(self.backward, "__func__", None), getattr(self.update, "__func__", None)
-        if halves != _HALVES:  # The user has overridden or patched one of them.
-            loss = self.backward(batch, loss_fn=loss_fn, optimizer=optimizer)
-            self.update()
-            return loss
-        self._require_current(batch)
-        return self._step.run(loss_fn or self._loss_fn, optimizer, updates=True)
+        """`backward`, then `update`. Returns the global batch's loss."""
+        loss = self.backward(batch, loss_fn=loss_fn, optimizer=optimizer)
+        self.update()
+        return loss
 
     def backward(
-        self, batch: Batch, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
+        self, batch: Batches, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None
     ) -> torch.Tensor:
-        """Replace `.grad` by the unscaled gradient of the global batch's mean loss, and return it.
+        """Replace `.grad` by the unscaled gradient of the global batch's loss, and return it.
 
-        With `optimizer`, only that one's parameters get a gradient.
+        `batch` is the loop's current one, or a list of micro-batches that the script made from it,
+        as for `Engine.backward`. With `optimizer`, only that one's parameters get a gradient.
         """
-        self._require_current(batch)
-        return self._step.run(loss_fn or self._loss_fn, optimizer, updates=False)
+        micro_batches, loss_fn = self._current(batch), loss_fn or self._loss_fn
+        try:
+            if isinstance(batch, Batch):
+                return self._losses.backward(loss_fn, batch, optimizer)
+            return self.engine.backward(loss_fn, micro_batches, optimizer=optimizer)
+        except UsageError:
+            self._loop.save_before_batch()
+            raise
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the last backward pass's gradient, and return its norm from before."""
-        return self._optimizers.clip(max_norm, norm_type)
+        return self.engine.clip_grad_norm(max_norm, norm_type)
 
-    def update(self, *, loss_fn: LossFunction | None = None, optimizer: Chosen = None) -> None:
+    def update(self, *, optimizer: Chosen = None) -> None:
         """Apply the gradient: with `optimizer`, or else with those of the last backward pass."""
         if self._loop.batch is None:
             raise UsageError(
                 "Call trainer.update() within the loop, after trainer.backward(batch)."
             )
-        self._step.update(optimizer)
+        self.engine.update(optimizer=optimizer)
+
+    def map(self, fn: BatchFunction, batch: Batches) -> list[Any]:
+        """`Engine.map` over the current batch's micro-batches, or over a list of your own."""
+        return self.engine.map(fn, self._current(batch) if isinstance(batch, Batch) else batch)
 
     def evaluate(
         self,
@@ -185,19 +211,20 @@ class Trainer:
         model: nn.Module | None = None,
         *,
         batches: int | None = None,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """`instep.evaluate` of the replicas' average, or of worker 0's `model`. It is logged."""
         counts = self._loop.may_keep_evaluation()
         with self._evaluating("evaluate", model) as evaluation:
             means = evaluation.evaluate(fn, loader, batches)
-            logged = self._log.as_evaluation(means)
+            plain = {k: v.tolist() if torch.is_tensor(v) else v for k, v in means.items()}
+            logged = self._run.log.as_evaluation(plain)
             in_loop = self._loop.is_inside
-            is_best = counts and self._best.consider_evaluation(
+            is_best = counts and self._run.best.consider_evaluation(
                 logged, evaluation.model, self.steps, loader.dataset, in_loop
             )
         self._record(logged)
         if not self._loop.repeats_start:
-            self._results.set_metrics(dict(means))
+            self._run.results.set_metrics(plain)
         if is_best:
             self._loop.ask_to_save()
         return means
@@ -212,7 +239,7 @@ class Trainer:
     ) -> Any:
         """`instep.predict` of the replicas' average, or of worker 0's `model`."""
         with self._evaluating("predict", model) as evaluation:
-            return evaluation.predict(fn, loader, each)
+            return evaluation.predict(fn, loader, each, self.engine.parts.position.next_draws())
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current step's row of `metrics.jsonl`. Local: worker 0's are kept."""
@@ -220,19 +247,20 @@ class Trainer:
 
     def set_metrics(self, **values: Any) -> None:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
-        self._results.set_metrics(self._results.metrics | checks.loggable(values))
+        self._run.results.set_metrics(self._run.results.metrics | checks.loggable(values))
 
-    def save(self, *, score: float | None = None) -> None:
+    def save(self, *, score: float | None = None, now: bool = False) -> None:
         """Ask for a checkpoint when the loop next advances or is left. Outside it, save now.
 
+        By then a scheduler's line has run. With `now` it is written at once in any case.
         Worker 0's `score` is the value of `Keep`'s metric, for one that you compute yourself.
         """
-        if not self._folder.is_given:
+        if not self._run.folder.is_given:
             raise UsageError("There is nowhere to save a checkpoint. Give Trainer a run_dir.")
         if score is not None:
-            with self._strategy.averaged("save"):
-                self._best.consider(self.world.broadcast(float(score)), self.model, self.steps)
-        self._loop.ask_to_save()
+            with self.engine.averaged("save"):
+                self._run.best.consider(self.world.broadcast(float(score)), self.model, self.steps)
+        self._loop.ask_to_save(now)
 
     def export(
         self,
@@ -247,34 +275,43 @@ class Trainer:
         `trained_only` it has only the trained parameters and the buffers that have changed.
         """
         write = partial(exporting.to_location, path) if self.world.is_main else None
-        with self._strategy.averaged("export"):
+        with self.engine.averaged("export"):
             state = weights.live_state_dict(self.model if model is None else model)
-            state = exporting.only(state, self._held.trained()) if trained_only else state
+            state = (
+                exporting.only(state, self._run.model_state.trained()) if trained_only else state
+            )
             export(self.world, "export", state, os.fspath(path), write)
 
     def finish(self) -> None:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""
         self._loop.finish()
 
-    def _require_current(self, batch: Batch) -> None:
-        if batch is not self._loop.batch or batch is None:
-            raise UsageError("The trainer takes the batch that its epoch has just given, no other.")
+    def _current(self, batch: Batches) -> Sequence[Any] | LocalBatch:
+        current = self._loop.batch
+        if current is None or (isinstance(batch, Batch | tuple) and batch is not current):
+            raise UsageError(
+                "The trainer takes the batch that its epoch has just given, or a list of "
+                "micro-batches that the script has made from it."
+            )
+        return batch.local if isinstance(batch, Batch) else batch
 
     def _record(self, values: Mapping[str, Any]) -> None:
         if not self._loop.repeats_start:
-            self._log.record(values)
+            self._run.log.record(values)
             if not self._loop.is_training:  # Otherwise the loop writes it.
-                self._log.write(sync=True)
-                self._folder.upload_logs()
+                self._run.log.write(sync=True)
+                self._run.folder.upload_logs()
 
     @contextmanager
     def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[Evaluation]:
-        paused, cancelled = self._meter.paused("evaluating"), self._requests.cancelled_on_error()
-        # Each replica has a moving average of its own.
-        may_differ = self._strategy.replica.size < self.world.size
-        with stage(call), paused, cancelled, self._strategy.averaged(call):
+        run, engine = self._run, self.engine
+        with (
+            stage(call),
+            run.meter.paused("evaluating"),
+            engine.averaged(call),
+            run.requests.cancelled_on_error(),
+        ):
+            # Each replica has a moving average of its own.
+            may_differ = engine.parts.strategy.replicas > 1
             evaluated = self.model if model is None else model
-            yield Evaluation(self.world, evaluated, self._precision.autocast, may_differ)
-
-
-_HALVES = (Trainer.backward, Trainer.update)
+            yield Evaluation(self.world, evaluated, engine.autocast, may_differ)

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import tempfile
 import textwrap
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -17,12 +18,11 @@ from instep.launcher.worker import Script
 from instep.verify import comparing, scratch
 from instep.verify.records import Finding, Orders, Record
 
-# A warning with one of these keys says more than the comparison that has the same cause.
-_EXPLAINS = {
-    "resume": {"scheduler", "top of epoch"},
-    "workers": {"drift", "modes", "stream", "written", "data"},
-}
 _LAST_LINES = 5
+
+
+class _Failed(InstepError):
+    """A run of the script has ended with an error, or instep has stopped it."""
 
 
 def verify(server: Server, script: Script, workers: int, steps: int) -> bool:
@@ -30,8 +30,6 @@ def verify(server: Server, script: Script, workers: int, steps: int) -> bool:
     with tempfile.TemporaryDirectory(prefix="instep-verify-") as folder:
         answer = _Verification(server, script, Path(folder).resolve(), workers, steps).answer()
     findings = list({finding.key: finding for finding in reversed(answer.findings)}.values())[::-1]
-    keys = {finding.key for finding in findings}
-    findings = [each for each in findings if not keys & _EXPLAINS.get(each.key, set())]
     for title, lines in [("Checked", answer.checked), ("Not checked", answer.unchecked)]:
         print(f"{title}:", *(_wrapped(line, "  - ") for line in dict.fromkeys(lines)), sep="\n")
     print(
@@ -80,17 +78,15 @@ class _Verification:
         stop = self._steps // 2
         try:
             whole = self._run("whole", workers, keeps=(0, 1, stop))
-        except InstepError as error:
-            if workers > 1:
-                self._run("alone", 1)  # If this fails too, the script does, and that is the error.
+        except _Failed as error:
+            answer.unchecked.append("all else")
+            where = ""
+            with suppress(_Failed):
+                self._run("alone", 1)
                 answer.checked.append("that the script runs on 1 worker")
-                answer.unchecked.append("all else")
-                answer.findings.append(
-                    Finding("fails", f"the script fails on {workers} workers:\n{error}")
-                )
-                return answer
-            raise
-        answer.findings += filter(None, [comparing.of_data(whole)])
+                where = f" on {workers} workers"
+            answer.findings.append(Finding("fails", f"the script fails{where}:\n{error}"))
+            return answer
         probed = self._check_losses(whole)
         answer.findings += whole.findings
         self._check_workers(whole, probed or whole)
@@ -131,7 +127,7 @@ class _Verification:
         what = f"a stop after step {stop} and a resume, against the unbroken run"
         try:
             resumed = self._run("resumed", self._workers, start=stop)
-        except InstepError as error:
+        except _Failed as error:
             self._answer.findings.append(
                 Finding("fails", f"the script fails at a resume:\n{error}")
             )
@@ -166,7 +162,7 @@ class _Verification:
             # A script that calls sys.exit has printed its reason.
             printed = orders.errors.read_text(errors="replace") if orders.errors.exists() else ""
             last = printed.splitlines()[-_LAST_LINES:]
-            raise InstepError("\n".join([*last, str(outcome.error)]))
+            raise _Failed("\n".join([*last, str(outcome.error)]))
         if outcome.status:
             raise SystemExit(outcome.status)
         record = outcome.result and pickle.loads(outcome.result)

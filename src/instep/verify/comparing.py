@@ -72,16 +72,6 @@ def of_batches(whole: Record, alone: Record, workers: int) -> Finding | None:
     )
 
 
-def of_data(whole: Record) -> Finding | None:
-    if len(set(whole.data)) == 1 or 0 in whole.data:
-        return None
-    return Finding(
-        "data",
-        "the workers' data sets differ, so each trains on its share of other data.\nMake the data "
-        "set after instep.init(), which seeds all workers alike, and do not split it by the rank.",
-    )
-
-
 def _differing(a: Record, b: Record, step: int) -> dict[str, Variable]:
     ours, theirs = a.moments[step].variables, b.moments[step].variables
     return {k: v for k, v in ours.items() if k in theirs and theirs[k].checksum != v.checksum}

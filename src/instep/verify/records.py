@@ -69,5 +69,3 @@ class Record:
     loss_line: str = ""
     global_batch: int | None = None
     micro_batch: int | None = None
-    #: A checksum of the data set's first samples on each worker.
-    data: list[int] = field(default_factory=list)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep import checksums
+from instep.tensors import checksums
 from instep.tracebacks import is_users, place
 from instep.verify.records import Variable
 

@@ -2,34 +2,37 @@
 
 import copy
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
-from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 import instep
-from instep import checksums
+from instep.base.batches import LocalBatch
 from instep.checkpoint import background
 from instep.data.loader import Loader
-from instep.data.plan import LocalBatch
 from instep.data.source import Source
-from instep.parallel.replica import parameters_of
+from instep.engine import checks
+from instep.engine.collectives import OnCollective
+from instep.internals import BatchNorm
 from instep.parallel.sync import AllReduce
-from instep.step.collectives import is_users_collective
+from instep.tensors import checksums
 from instep.tracebacks import current_line, line_of
-from instep.trainer import at_exit, checks
+from instep.trainer import at_exit
 from instep.trainer.handles import Batch, Epoch
+from instep.trainer.losses.parts import samples_of
+from instep.trainer.losses.splitting import Splitter, Verdict
 from instep.trainer.trainer import Trainer
-from instep.verify import samples, scratch, variables
+from instep.verify import scratch, variables
 from instep.verify.records import EPOCH_STEPS, Finding, Moment, Orders, Record
-from instep.verify.splitting import Splitter, Verdict
 
 _EVALUATED_BATCHES, _PROBES = 2, 3
 
@@ -108,15 +111,11 @@ class RecordingTrainer(Trainer):
         super().__init__(*given.args[1:], **given.kwargs)
 
         RecordingTrainer.first = self
-        optimizer = values["optimizer"]
-        self._all_optimizers = (
-            list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        )
+        self._all_optimizers = self.engine.parts.replica.optimizers
         self._default_loss, self._source = values["loss_fn"], self._loop.source
         self._last_batch: Batch | None = None
         self._probed: dict[str, list[Verdict]] = {}
         self.record.loss_line = line_of(values["loss_fn"])
-        self.record.data = world.gather(samples.first_samples(self.loader, world.device))
         scratch.redirect_writes(self.orders.scratch, run_dir)
         if self.steps == 0 and 0 in self.orders.keeps:
             super().save()
@@ -124,10 +123,10 @@ class RecordingTrainer(Trainer):
     def _with_a_fixed_split(self, loader: Loader, model: nn.Module, sync: Any) -> Loader:
         if not isinstance(loader, Loader):
             return loader
-        record, kinds = self.record, checks.layers_that_depend_on_the_split(model)
-        if "BatchNorm" in kinds or (kinds and not loader.has_fixed_cut):
-            by = "micro_batch" if loader.micro_batch else "the workers, as there is no micro_batch"
-            record.unchecked.append(f"{' and '.join(kinds)}, whose result by design follows {by}")
+        record = self.record
+        if any(isinstance(each, BatchNorm) and each.training for each in model.modules()):
+            group = "the micro-batch" if loader.micro_batch else "here a worker's share"
+            record.unchecked.append(f"BatchNorm, whose result follows its group, {group}")
         if sync != AllReduce():
             record.depends_on_workers = f"{sync!r} makes their number part of the algorithm"
         elif loader.sharded:
@@ -156,32 +155,25 @@ class RecordingTrainer(Trainer):
     def batches(self, steps: int) -> Iterator[Batch]:
         return (batch for epoch in self.epochs(sys.maxsize, steps=steps) for batch in epoch)
 
-    def backward(self, batch: Batch, *, loss_fn: Any = None, optimizer: Any = None) -> torch.Tensor:
-        if batch is not self._last_batch:
-            self._last_batch = batch
+    def backward(self, batch: Any, *, loss_fn: Any = None, optimizer: Any = None) -> torch.Tensor:
+        if self._loop.batch is not self._last_batch:
+            self._last_batch = self._loop.batch
             self._note_moment()
-        if self.orders.probes:
+        if self.orders.probes and isinstance(batch, Batch):
             self._probe(batch, loss_fn or self._default_loss, optimizer)
-        # An uneven step has a check of its own, which raises.
-        if self.steps == 0 and self.orders.keeps and self._divides_evenly():
-            sys.setprofile(self._look_for_collectives)
-        try:
+        watches = self.steps == 0 and self.orders.keeps
+        with OnCollective(self._note_collective) if watches else nullcontext():
             return super().backward(batch, loss_fn=loss_fn, optimizer=optimizer)
-        finally:
-            sys.setprofile(None)
 
-    def _divides_evenly(self) -> bool:
-        return len(set(self.world.gather(len(cast(Batch, self._last_batch).micro_batches)))) == 1
-
-    def _look_for_collectives(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and is_users_collective(frame):
+    def _note_collective(self, _: str) -> None:
+        if not self.world.group.calls.current.name:  # Otherwise it is one of instep's own.
             self.record.has_own_collectives = True
             self.record.depends_on_workers = "the model makes collective calls of its own"
 
     def update(self, **options: Any) -> None:
         super().update(**options)
         if self.steps in self.orders.keeps:
-            self._loop.requests.ask_to_save(by_user=False)
+            self._run.requests.ask_to_save(by_user=False)
 
     def evaluate(self, *arguments: Any, batches: int | None = None, **options: Any) -> Any:
         return super().evaluate(*arguments, batches=_EVALUATED_BATCHES, **options)
@@ -189,7 +181,7 @@ class RecordingTrainer(Trainer):
     def export(self, path: Any, **options: Any) -> None:
         super().export(self.orders.scratch / "exported.pt", **options)
 
-    def save(self, *, score: float | None = None) -> None:
+    def save(self, *, score: float | None = None, now: bool = False) -> None:
         pass
 
     def _note_moment(self) -> None:
@@ -207,17 +199,12 @@ class RecordingTrainer(Trainer):
         verdicts = self._probed.setdefault(line_of(loss_fn), [])
         if len(verdicts) >= _PROBES or self.steps % 2:
             return
-        chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        parameters = parameters_of(self._all_optimizers if optimizer is None else chosen)
-        try:
-            cut, count = samples.cut_of(batch, self.loader, self.world.device, len(verdicts))
-        except Exception as error:
-            verdicts.append(Verdict(unknown=f"its batch cannot be cut ({error!r:.120})"))
-            return
-        splitter = Splitter(self.model, loss_fn, list(dict.fromkeys(parameters)), self.world.device)
-        verdicts.append(
-            splitter.judge(cut, count) if count > 1 else Verdict(unknown="a batch is one sample")
+        optimizers = self.engine.parts.optimizers
+        parameters = list(dict.fromkeys(optimizers.parameters(optimizers.choose(optimizer))))
+        samples = samples_of(
+            self.world.group, self.loader, batch, batch.local.micro_batches, turn=len(verdicts)
         )
+        verdicts.append(Splitter(self.engine, loss_fn, parameters).judge(samples, None, math.inf))
 
     def conclude(self) -> Record:
         record = self.record

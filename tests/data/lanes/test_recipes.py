@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import instep
-from instep import rng
+from instep.base import rng
 from instep.data.lanes import dealing
 from instep.data.lanes.lane import Opening
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from instep import checksums, rng
+from instep.base import rng
 from instep.data.lanes import hugging_face
+from instep.tensors import checksums
 
 _ROWS_AT_ONCE = 32
 

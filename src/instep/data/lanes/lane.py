@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from instep import rng
+from instep.base import rng
 
 
 class Opening(NamedTuple):

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from instep import checksums, rng
+from instep.base import rng
 from instep.data.lanes import dealing, hugging_face, survey
 from instep.data.lanes.cursor import Cursor
 from instep.data.lanes.dealing import Share
 from instep.data.lanes.lane import Lane, Opening
 from instep.errors import DataError, UsageError, name_some, notice
+from instep.tensors import checksums
 from instep.tracebacks import describe
 
 # With fewer files a lane than this, Parquet files are dealt by their row groups.

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from instep import internals, rng
-from instep.data.collation import collated
+from instep import internals
+from instep.base import rng
+from instep.base.batches import MicroBatch
+from instep.data.collation import collated, should_keep_rows
 from instep.data.lanes.lane import Lane, Opening, Recipe
-from instep.data.plan import MicroBatch
 from instep.errors import DataError
 
 
@@ -83,6 +84,7 @@ class Reader:
     ) -> tuple[list[MicroBatch], dict[int, Window]]:
         number, lanes = plan
         micro_batches, windows = [], dict[int, Window]()
+        keeps_rows = should_keep_rows(number - self._first_step)
         # Or a data set would divide a lane among the loader processes once more.
         with self._rng, internals.outside_loader_process():
             for lane in lanes:
@@ -93,7 +95,9 @@ class Reader:
                 if rows and number >= self._first_step:
                     if self._collate_fn:
                         self._rng.seed(*self._opening.key, "collate", position)
-                    planned = collated(planned._replace(samples=len(rows)), rows, self._collate_fn)
+                    planned = collated(
+                        planned._replace(samples=len(rows)), rows, self._collate_fn, keeps_rows
+                    )
                 micro_batches.append(planned)
         return micro_batches, windows
 

@@ -10,7 +10,6 @@ from torch import nn
 
 import instep
 from instep.jobs.common.options import Options
-from instep.jobs.images.classifier import Classifier
 
 # With --exact and no --micro-batch. It is also the most workers that such a run can use.
 _EXACT_MICRO_BATCHES = 8
@@ -85,18 +84,12 @@ class Run:
         assert self.options.lr is not None
         return torch.optim.SGD(parameters, self.options.lr, self.options.momentum or 0, fused=True)
 
-    def place(self, model: nn.Module, plain_up_to: int = 0) -> nn.Module:
+    def place(self, model: nn.Module) -> nn.Module:
         """On the device, with convolutions in channels-last layout, which is faster on both.
 
-        On a CPU, micro-batches of up to `plain_up_to` samples use torch's plain convolution: for
-        a few small images, calling oneDNN costs more than it saves. `tune` would make these
-        choices by timing, and a job's bits must not depend on a clock.
+        `tune` would make this choice by timing, and a job's bits must not depend on a clock.
         """
-        at_once = self.micro_batch or self.global_batch / self.world.size
         if self.world.device.type == "cpu":
-            if at_once <= plain_up_to:
-                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-                return model
             _send_pointwise_to_onednn(model)
         return model.to(self.world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -109,7 +102,7 @@ class Run:
         *,
         state: dict[str, Any] | None = None,
         small: bool = False,
-        classifier: Classifier | None = None,
+        classifier: Any = None,
         **config: Any,
     ) -> instep.Trainer:
         """`small` is for a model whose step is mostly Python, and is worth capturing."""

@@ -6,26 +6,36 @@ the shards of all, and the others ask again. A worker with nothing left keeps se
 a need. No pass is run for nothing, and the user's function is never called an extra time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from instep import device
-from instep.comm.group import Group
+from instep.comm.collectives.channel import Channel
+from instep.comm.collectives.group import Group
 from instep.errors import MismatchError
+from instep.tensors import shards
 
-if TYPE_CHECKING:
-    from instep.parallel.sharded.units import Unit
-
-#: The attribute in which a model that `shard` was given holds its units, its own first.
-UNITS = "instep_units"
 _GATHER, _REDUCE, _NOTHING = range(3)
 _LAST = 2**62
+
+
+class Unit(Protocol):
+    """What the exchange needs of a module that is gathered as a whole."""
+
+    name: str
+    number: int
+    module: Any
+    channel: Channel
+
+    def packed(self) -> torch.Tensor: ...
+
+    def release(self, failed: bool) -> None: ...
 
 
 class _Need(NamedTuple):
@@ -40,15 +50,7 @@ class _Need(NamedTuple):
 
 #: Takes a unit, each sending worker's micro-batch by rank, the earliest wave that any worker is
 #: still in, and this worker's gradients if it sends.
-Reduce = Callable[["Unit", Mapping[int, int], int, Any], None]
-
-
-def roots_in(model: nn.Module) -> list["Unit"]:
-    return [vars(module)[UNITS][0] for module in model.modules() if UNITS in vars(module)]
-
-
-def units_in(model: nn.Module) -> list["Unit"]:
-    return [unit for module in model.modules() for unit in vars(module).get(UNITS, ())]
+Reduce = Callable[[Any, Mapping[int, int], int, Any], None]
 
 
 class Exchange:
@@ -62,11 +64,11 @@ class Exchange:
         #: How many micro-batches this worker has finished, and whether it is in a backward pass.
         self.wave, self.is_backward = 0, False
 
-    def add(self, unit: "Unit") -> int:
+    def add(self, unit: Unit) -> int:
         self._units[number := next(self._numbers)] = unit
         return number
 
-    def open(self, roots: list["Unit"], reduce: Reduce | None = None) -> None:
+    def open(self, roots: Sequence[Unit], reduce: Reduce | None = None) -> None:
         """Every worker must call it. Until `close`, what is in no other unit stays gathered."""
         if self.is_open:  # The last passes were interrupted.
             self._reset(failed=True)
@@ -91,7 +93,7 @@ class Exchange:
         for unit in list(self._units.values()):
             unit.release(failed)
 
-    def gather(self, unit: "Unit", mine: torch.Tensor, out: torch.Tensor) -> None:
+    def gather(self, unit: Unit, mine: torch.Tensor, out: torch.Tensor) -> None:
         if self.is_open:
             self._until_met(self._need(_GATHER, unit), (mine, out))
             return
@@ -105,13 +107,13 @@ class Exchange:
                 )
             unit.channel.all_gather(mine, out)
 
-    def reduce(self, unit: "Unit", micro_batch: int, gradients: Any) -> None:
+    def reduce(self, unit: Unit, micro_batch: int, gradients: Any) -> None:
         self._until_met(self._need(_REDUCE, unit)._replace(micro_batch=micro_batch), gradients)
 
     def serve_until_all_are_done(self) -> None:
         self._until_met(_Need(_LAST, 0, _NOTHING, 0), None)
 
-    def _need(self, kind: int, unit: "Unit") -> _Need:
+    def _need(self, kind: int, unit: Unit) -> _Need:
         place = _LAST - unit.number if self.is_backward else unit.number
         return _Need(self.wave, place, kind, unit.number)
 
@@ -144,7 +146,7 @@ class Exchange:
 @contextmanager
 def forward_passes(model: nn.Module) -> Iterator[None]:
     """Every worker must enter the block, and may run the model as often as it likes there."""
-    roots = roots_in(model)
+    roots = shards.roots_in(model)
     if not roots or roots[0].exchange.is_open:
         yield
         return

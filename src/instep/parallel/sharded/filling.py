@@ -15,9 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from instep import internals, rng
+from instep import internals
+from instep.base import rng
 from instep.errors import DataError, UsageError, name_some
-from instep.weights import plain_name
+from instep.tensors.weights import plain_name
 from instep.world import World
 
 #: A tensor's rows on this worker, or None where it is to be whole.

@@ -2,17 +2,15 @@
 
 import traceback
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from instep import internals, shards
-from instep.checkpoint.encoding import as_shard
+from instep import internals
 from instep.errors import UsageError
-
-if TYPE_CHECKING:
-    from instep.parallel.sharded.units import Unit
+from instep.parallel.sharded.units import Unit
+from instep.tensors import shards
 
 USED_OUTSIDE = (
     "A unit's parameters are whole only within that unit's own forward. Compute such a term "
@@ -31,7 +29,7 @@ def _cut_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_:
         given = state.get(name)
         is_whole = isinstance(given, torch.Tensor) and not shards.is_distributed(given)
         if is_whole and shards.is_shard(live) and state[name].shape == live.shape:
-            state[name] = as_shard(state[name].detach(), live)
+            state[name] = shards.cut_like(state[name].detach(), live)
 
 
 def _refuse_pickling(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
@@ -51,7 +49,7 @@ def _refuse_copy(_: Any) -> NoReturn:
     raise UsageError("A sharded model cannot be copied. Make a second one, and shard it alike.")
 
 
-def check_before_passes(unit: "Unit") -> None:
+def check_before_passes(unit: Unit) -> None:
     """Also gives the gathered parameters the hooks that the script has put on their shards."""
     for index, (shard, whole) in enumerate(zip(unit.shards, unit.gathered, strict=True)):
         where = f"A parameter of {unit.name or 'the model'}"

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import shards
 from instep.errors import UsageError
-from instep.parallel.replica import parameters_of
-from instep.parallel.sharded.exchange import units_in
 from instep.parallel.sync import AllReduce
+from instep.tensors import shards
+from instep.tensors.shards import units_in
+from instep.tensors.weights import parameters_of
 from instep.world import World
 
 # Their updates take sums over a whole parameter, in an order that follows the shards.

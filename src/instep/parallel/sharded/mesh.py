@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from instep import shards
-from instep.comm.group import Group
+from instep.comm.collectives.group import Group
 from instep.errors import UsageError
-from instep.memory import scratch
 from instep.parallel.sharded.exchange import Exchange
+from instep.tensors import shards
+from instep.tensors.memory import scratch
 from instep.world import World
 
 _meshes: dict[bool, "Mesh"] = {}

@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
-from instep import shards
-from instep.comm.channel import Channel
-from instep.comm.group import Group
-from instep.data.plan import LocalBatch, MicroBatch
+from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.means import Values
+from instep.comm.collectives.channel import Channel
+from instep.comm.collectives.group import Group
 from instep.device import gradient_nodes
 from instep.errors import UsageError
-from instep.means import Values
 from instep.parallel.accumulator import FlatAccumulator
 from instep.parallel.flat import flat_dtype
 from instep.parallel.flat_reducers import FlatReducer
-from instep.parallel.reducer import Empty, PassEnd, Totals
+from instep.parallel.reducer import Empty, PassEnd, Reduced
 from instep.parallel.sharded import guards
 from instep.parallel.sharded.sums import RunningSum, ShardSum, TreeSum
 from instep.parallel.sharded.units import Unit
+from instep.tensors import shards
 
 
 class _Bucket:
@@ -134,7 +134,7 @@ class ShardedReducer:
             )
             channel.scatter(bucket.sum.total, senders, fill, take)
 
-    def reduce(self, end: PassEnd) -> Totals:
+    def reduce(self, end: PassEnd) -> Reduced:
         self._nodes = []
         self.exchange.close(end.failed)
         for bucket in self.buckets.values():
@@ -158,6 +158,9 @@ class ShardedReducer:
                 bucket.sum.total.mul_(scale)
             for index, shard in bucket.shards.items():
                 shard.grad = bucket.gradient(index) if used[index] else None
+
+    def discard(self) -> None:
+        pass
 
     def state_dict(self) -> dict[str, Any]:
         return self._flat.state_dict()

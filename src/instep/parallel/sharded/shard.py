@@ -7,15 +7,16 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from instep import hardware, shards
-from instep.comm.failures import on_all
+from instep.comm.collectives.failures import on_all
 from instep.errors import UsageError
-from instep.memory import scratch
 from instep.parallel import drift
 from instep.parallel.sharded import filling, guards
-from instep.parallel.sharded.exchange import UNITS
 from instep.parallel.sharded.mesh import mesh_for
 from instep.parallel.sharded.units import Unit, find_units, own_modules, shardable
+from instep.tensors import shards
+from instep.tensors.memory import scratch
+from instep.tensors.shards import UNITS
+from instep.topology import hardware
 from instep.world import World
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,6 +1,6 @@
 """All-reduce's result for a sharded model: one replica, of which no worker holds all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,44 +9,41 @@ from torch import nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
-from instep import shards
 from instep.device import widest_float
 from instep.parallel.all_reduce import AllReduceStrategy
-from instep.parallel.backlog import Backlog
 from instep.parallel.flat import Layout
 from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
-from instep.parallel.replica import ReplicaState
+from instep.parallel.replica import Replica
 from instep.parallel.sharded import guards
-from instep.parallel.sharded.exchange import roots_in, units_in
 from instep.parallel.sharded.reducer import ShardedReducer
 from instep.parallel.sharded.units import Unit
 from instep.parallel.strategy import OnSums
+from instep.parallel.sync import AllReduce
+from instep.tensors import shards
+from instep.tensors.shards import roots_in, units_in
 from instep.world import World
 
 
 class ShardedStrategy(AllReduceStrategy):
-    def __init__(
-        self, world: World, state: ReplicaState, on_sums: OnSums, backlog: Backlog
-    ) -> None:
-        super().__init__(world, state, on_sums, backlog, compress=None, dtype=None)
-        self._roots = roots_in(state.model)
-        self._units = units_in(state.model)
+    def __init__(self, world: World, replica: Replica, on_sums: OnSums, sync: AllReduce) -> None:
+        super().__init__(world, replica, on_sums, sync)
+        self._exact = self.deals_in_turn = world.exact
+        self._roots, self._units = roots_in(replica.model), units_in(replica.model)
         self._unit_of: dict[torch.Tensor, Unit] = {
             shard: unit for unit in self._units for shard in unit.shards
         }
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
         def make_flat(whole: Sequence[torch.Tensor]) -> FlatReducer:
-            layout = Layout(whole, *buffers, self._state.sparse_parameters())
+            layout = Layout(whole, *buffers, self._replica.sparse_parameters())
             if self._exact:
-                return TreeReducer(self.replica, layout, interleaved=True)
+                return TreeReducer(self.group, layout, interleaved=True)
             # A bucket and a unit on their way at once could wait for each other.
-            return BucketReducer(self.replica, layout, may_overlap=False)
+            return BucketReducer(self.group, layout, may_overlap=False)
 
-        self._state.note_trained(parameters)
         return ShardedReducer(
-            self.replica, self._roots, self._units, parameters, self._exact, make_flat
+            self.group, self._roots, self._units, parameters, self._exact, make_flat
         )
 
     def in_a_pass(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -68,13 +65,13 @@ class ShardedStrategy(AllReduceStrategy):
                 a if b is None else b if a is None else norm([a, b], order).item() for a, b in pairs
             ]
 
-        with self.replica.call(call):
+        with self.group.call(call):
             own = [self._own_norm(index, *each, order) for index, each in enumerate(used.items())]
             values = iter(
                 torch.stack(known).tolist() if (known := [n for n in own if n is not None]) else ()
             )
             mine = [None if each is None else next(values) for each in own]
-            merged = self.replica.combine(call, mine, merge)
+            merged = self.group.combine(call, mine, merge)
         norms = [
             torch.scalar_tensor(value or 0, dtype=each.dtype.to_real(), device=each.device)
             for value, each in zip(merged, used.values(), strict=True)
@@ -101,11 +98,10 @@ class ShardedStrategy(AllReduceStrategy):
         values = values.coalesce().values() if values.is_sparse else values
         return torch.linalg.vector_norm(values, order).to(widest_float(gradient.device))
 
-    def end_failed_pass(self, error: Exception) -> bool:
+    def explain(self, error: Exception) -> None:
         guards.explain(error)
-        return False
 
-    def update(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer, step: Callable[[Optimizer], object]) -> None:
         # An optimizer may put shards and whole parameters into one call.
         with implicit_replication():
             optimizer.step()

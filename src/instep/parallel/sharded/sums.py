@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from instep.comm.channel import Take
+from instep.comm.collectives.channel import Take
 from instep.parallel import tree
 
 

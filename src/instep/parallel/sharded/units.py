@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-from instep import checksums, internals, shards
-from instep.data import nested
+from instep import internals
 from instep.errors import UsageError
-from instep.memory import discard, reserve, scratch
 from instep.parallel.sharded.mesh import Mesh
+from instep.tensors import checksums, nested, shards
+from instep.tensors.memory import discard, reserve, scratch
 
 _WATCHED_CALLS = 2
 

@@ -1,0 +1,1 @@
+"""Exchanging objects and tensors among a group of workers."""

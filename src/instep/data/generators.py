@@ -1,0 +1,54 @@
+"""The random generators that a data set or a transform holds, as augmentation libraries do.
+
+Each worker and loader process has a copy in the same state, so they would repeat each other's
+draws. They are seeded with the global ones.
+"""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_GLOBAL = (np.random.random.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType, type)
+# A longer container holds samples, and not the steps of a pipeline.
+_MOST_ITEMS, _MOST_OBJECTS = 64, 2000
+
+
+def generators_in(*holders: Any) -> list[Any]:
+    """In an order that is the same on every worker."""
+    found: list[Any] = []
+    unvisited, seen = deque(holders), {id(each) for each in _GLOBAL}
+    while unvisited and len(seen) < _MOST_OBJECTS:
+        if not isinstance(value := unvisited.popleft(), _PLAIN) and id(value) not in seen:
+            seen.add(id(value))
+            if not isinstance(value, _GENERATORS):
+                unvisited += _held_by(value)
+            elif not isinstance(value, random.SystemRandom):
+                found.append(value)
+    return found
+
+
+def _held_by(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple, dict):
+        items = value.values() if isinstance(value, Mapping) else value
+        yield from islice(items, _MOST_ITEMS if len(value) <= _MOST_ITEMS else 0)
+    elif isinstance(value, partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, FunctionType):
+        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+        yield from (
+            cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
+        )
+    else:
+        yield from getattr(value, "__dict__", {}).values()
+        yield from (getattr(type(value), name, None) for name in ("__getitem__", "__call__"))

@@ -1,0 +1,1 @@
+"""`Engine`: the passes, the reduction and the update. It owns no loop, loader or folder."""

@@ -1,0 +1,174 @@
+"""BatchNorm over the global batch, on any device.
+
+That is `nn.SyncBatchNorm`'s meaning, and any BatchNorm's where the workers' shares are the
+micro-batches. The workers' sums are added in a fixed order, so exact mode keeps its bits.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from instep.comm.collectives.group import Group
+from instep.engine.hooks import Hook, Pass
+from instep.errors import UsageError
+from instep.internals import BatchNorm
+from instep.world import World
+
+
+class LeftEarly(UsageError):
+    """Another worker's pass has ended, while this one still has sums to add with it."""
+
+
+class GlobalBatchNorm(Hook):
+    """Wraps the layers' `forward` for the length of a pass."""
+
+    def __init__(self, world: World, group: Group, model: nn.Module) -> None:
+        self._world, self._group = world, group
+        self._all = [each for each in model.modules() if isinstance(each, BatchNorm)]
+        self._synced = [each for each in self._all if isinstance(each, nn.SyncBatchNorm)]
+
+    def begin(self, this: Pass) -> bool:
+        is_shared = this.batch.cut == "workers" and not self._group.singleton
+        self._layers = self._all if is_shared else self._synced
+        self.wakes_at = 0 if self._all else math.inf
+        if not any(each.training or each.running_mean is None for each in self._layers):
+            return False
+        mine = sum(bool(each.samples) for each in this.batch.micro_batches)
+        # The most micro-batches of any worker, and a bit for each worker that has one.
+        most, busy = self._group.combine(
+            "step",
+            (mine, bool(mine) << self._world.rank),
+            lambda a, b: (max(a[0], b[0]), a[1] | b[1]),
+        )
+        if most > 1:
+            share = -(-this.batch.global_samples // self._world.size)
+            remedy = f"Leave out micro_batch or raise it to {share}"
+            raise UsageError(
+                f"SyncBatchNorm needs the whole global batch at once, but a worker has {most} "
+                f"micro-batches. {'Cut fewer' if this.batch.cut == 'script' else remedy}, or use "
+                "more workers. Or use plain BatchNorm, whose group is then the micro-batch."
+            )
+        ranks = [rank for rank in self._group.members if busy >> rank & 1]
+        self._peers, self._is_over, this.exchanges = self._group.among(ranks), False, True
+        self._replacing = replacing_batch_norm(
+            self._layers, partial(_over_workers, self._add_up, this.shared)
+        )
+        self._replacing.__enter__()
+        return True
+
+    def end_micro_batches(self) -> Sequence[int]:
+        self._replacing.__exit__(None, None, None)
+        if not self._is_over:  # A worker that still waits for a sum learns that none will come.
+            self._exchange(None)
+        return ()
+
+    def _add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        total = None if self._is_over else self._exchange(tensor.detach().cpu().numpy())
+        if total is None:
+            self._is_over = True
+            raise LeftEarly(
+                "The workers' passes do not run the same BatchNorm layers, so these cannot "
+                "normalise over the global batch. Give the Loader a micro_batch, which is then "
+                "their group."
+            )
+        return torch.tensor(total, device=tensor.device)
+
+    def _exchange(self, mine: np.ndarray | None) -> Any:
+        def add(a: Any, b: Any) -> Any:
+            return None if a is None or b is None or a.shape != b.shape else a + b
+
+        return self._peers.combine_within_pass("BatchNorm", mine, add)
+
+
+@contextmanager
+def replacing_batch_norm(layers: Sequence[Any], normalise: Callable[..., Any]) -> Iterator[None]:
+    """Within the block those layers call `normalise` where they would take a batch's statistics.
+
+    It replaces `F.batch_norm` alone, so a subclass keeps the rest of its own `forward`.
+    """
+    own = [vars(layer).get("forward") for layer in layers]
+    for layer in layers:
+        # torch's SyncBatchNorm would make collective calls of its own.
+        is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
+        forward = partial(BatchNorm.forward, layer) if is_torchs else layer.forward
+        vars(layer)["forward"] = partial(_under, _Replacing(normalise), forward)
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, own, strict=True):
+            del layer.forward
+            vars(layer).update({"forward": forward} if forward else {})
+
+
+@torch.compiler.disable
+def _under(mode: TorchFunctionMode, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return forward(*args, **kwargs)
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, normalise: Callable[..., Any]) -> None:
+        super().__init__()
+        self._normalise = normalise
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # `F.batch_norm` passes on all but its first three arguments by name.
+        if function is F.batch_norm and kwargs["training"]:
+            return self._normalise(*args, **{k: v for k, v in kwargs.items() if k != "training"})
+        return function(*args, **kwargs or {})
+
+
+class _Sum(torch.autograd.Function):
+    """Each worker's loss depends on the sum, so its gradient is a sum over the workers too."""
+
+    @staticmethod
+    def forward(context: Any, part: torch.Tensor, add_up: Any) -> torch.Tensor:
+        context.add_up = add_up
+        return add_up(part)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Sum.apply(gradients[0], context.add_up), None
+
+
+def _over_workers(
+    add_up: Any,
+    shared: list[torch.Tensor],
+    input: torch.Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    momentum: float,
+    eps: float,
+) -> torch.Tensor:
+    values = input.to(torch.promote_types(input.dtype, torch.float32))
+    others, shape = [0, *range(2, values.ndim)], (-1, *[1] * (values.ndim - 2))
+    mine = torch.cat([values.sum(others), values.new_full((1,), values[:, 0].numel())])
+    sums, count = _Sum.apply(mine, add_up).split([values.shape[1], 1])
+    mean, count = sums / count.detach(), count.detach()
+    if count == 1:
+        raise UsageError(
+            "A global batch of one sample met BatchNorm, which needs two. Pass drop_last=True."
+        )
+    centred = values - mean.view(shape)
+    variance = _Sum.apply(centred.square().sum(others), add_up) / count
+    shared += [variance] * variance.requires_grad
+    if running_mean is not None:
+        unbiased = variance.detach() * count / (count - 1)
+        running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
+        running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+    outputs = centred * (variance + eps).rsqrt().view(shape)
+    if weight is not None:
+        outputs = outputs * weight.view(shape)
+    if bias is not None:
+        outputs = outputs + bias.view(shape)
+    return outputs.to(input.dtype)

@@ -1,0 +1,199 @@
+"""Makes the objects that an engine consists of, and saves and loads their state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from instep import internals
+from instep.base import rng
+from instep.base.batches import LocalBatch
+from instep.base.state import Restored, Snapshot
+from instep.engine import losses
+from instep.engine.batch_norm import GlobalBatchNorm
+from instep.engine.carried import CarriedState
+from instep.engine.checks import Options
+from instep.engine.collectives import UnevenCollectives
+from instep.engine.compiling import Compiler
+from instep.engine.device_skip import DeviceSkip
+from instep.engine.drift_check import DriftCheck
+from instep.engine.global_loss import GlobalLoss
+from instep.engine.hooks import Hook, LossFunction, Pass
+from instep.engine.merging import BufferMerger
+from instep.engine.optimizers import Choice, Optimizers
+from instep.engine.outside_modules import OutsideModules
+from instep.engine.position import Position
+from instep.engine.precision import Precision
+from instep.engine.reporting import Reporter
+from instep.engine.shortcuts import AroundPass, shortcuts_for
+from instep.engine.two_pass import TwoPassLoss
+from instep.engine.written import WrittenParameters
+from instep.errors import UsageError
+from instep.parallel.buffers import together
+from instep.parallel.choosing import make_strategy
+from instep.parallel.flat import bucket_bytes, flat_dtype
+from instep.parallel.reducer import Reducer
+from instep.parallel.replica import Replica
+from instep.tensors import shards
+from instep.world import World
+
+
+class Setup(NamedTuple):
+    """What serves one list of trained parameters. A GAN has two of these."""
+
+    ids: list[int]
+    dtype: torch.dtype
+    trained: losses.Trained
+    reducer: Reducer
+    buffers: BufferMerger
+    one_pass: losses.Loss
+    two_pass: losses.Loss
+
+    def loss_for(self, loss_fn: LossFunction) -> losses.Loss:
+        return self.two_pass if isinstance(loss_fn, GlobalLoss) else self.one_pass
+
+
+class Parts:
+    def __init__(
+        self,
+        world: World,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        options: Options,
+        others: Mapping[str, nn.Module],
+    ) -> None:
+        self.world, self.options = world, options
+        #: All that a pass is known to run.
+        self.modules = modules = together(model, others)
+        self.precision = Precision(options.precision, world.device)
+        self.replica = Replica(model, optimizers, options.buffers)
+        self.strategy = make_strategy(
+            world, self.replica, lambda sums: self.reporter.add_sums(sums), options.sync
+        )
+        self.position = Position(self.strategy, len(optimizers))
+        skips = options.on_nonfinite == "skip"
+        self.reporter: Reporter = Reporter(
+            world, self.strategy, self.precision, self.position, skips
+        )
+        self.shortcuts = shortcuts_for(world, model, optimizers, bool(options.tune))
+        skip, step = DeviceSkip(self.strategy.deferred, skips), self.shortcuts.step
+        self.optimizers = Optimizers(model, optimizers, self.strategy, skip, step)
+        self.carried, group = CarriedState(world), self.strategy.group
+        self.hooks: list[Hook] = [
+            AroundPass(self.shortcuts),
+            self.carried,
+            GlobalBatchNorm(world, group, modules),
+            WrittenParameters(group, model),
+            DriftCheck(world, group, modules, self.replica),
+            *(
+                []
+                if options.compile
+                else [OutsideModules(group, modules), UnevenCollectives(world)]
+            ),
+        ]
+        self.forked_rng = rng.ForkedOnSeeding(world.device)
+        self._seed = partial(self.forked_rng.seed, world.seed)
+        self.setups: dict[Choice, Setup] = {}
+        #: Reducers' states from a checkpoint, until the reducer is made.
+        self._restored: dict[Choice, dict[str, Any]] = {}
+        self._kind: tuple[int, int] | None = None
+
+    def describe_pass(
+        self, choice: Choice, batch: LocalBatch, loss_fn: LossFunction | None
+    ) -> Pass:
+        if not self.position.is_stated and getattr(self.options.sync, "every", 0) == "epoch":
+            raise UsageError(
+                'An Engine has no epochs, so it cannot average at each "epoch". Give a number of '
+                "steps, such as len(loader)."
+            )
+        pass_id = self.position.begin_pass(choice)
+        if self.world.exact and batch.cut == "script":
+            # Their number decides who sends what in an exact sum, so the sum itself cannot tell.
+            self.world.group.gather(f"{pass_id} of {batch.size}")
+        if self._kind != (pass_id.epoch, batch.global_samples):
+            self._kind = pass_id.epoch, batch.global_samples
+            for hook in self.hooks:
+                hook.wakes_at = 0
+        # The loss's true count is known only after the reduction. It is mostly the samples, so
+        # dividing by those now saves a pass over the gradient then.
+        is_alone = self.strategy.replicas > 1 and self.strategy.group.singleton
+        divisor = (batch.samples or 1) if is_alone else batch.global_samples
+        scale, first = self.precision.scale, self.strategy.first_micro_batch(batch)
+        age, buffers = self.position.age, self._setup_for(choice).buffers
+        return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, self._seed)
+
+    def _setup_for(self, choice: Choice) -> Setup:
+        """Made anew whenever the user has frozen, unfrozen or added parameters."""
+        parameters, setup = self.optimizers.parameters(choice), self.setups.get(choice)
+        if setup is not None and setup.ids == list(map(id, parameters)):
+            return setup
+        trained, group = self.optimizers.prepare(choice), self.strategy.group
+        buffers = BufferMerger(self.modules, self.options.buffers, group)
+        reducer = self.strategy.make_reducer(trained.parameters, buffers.sizes)
+        if setup:
+            reducer.load_state_dict(setup.reducer.state_dict(), own=True)
+        elif choice in self._restored:
+            reducer.load_state_dict(self._restored.pop(choice), self._has_own_states)
+        trained = trained._replace(parameters=self.strategy.in_a_pass(trained.parameters))
+        compiler = Compiler(self._compiler_backend()) if self.options.compile else None
+        replayer = self.shortcuts.replayer() if self.options.capture else None
+        one_pass = losses.make_loss(trained, self.precision, compiler, replayer)
+        two_pass = TwoPassLoss(self.world, group, trained, self.precision, compiler)
+        ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
+        self.setups[choice] = Setup(ids, dtype, trained, reducer, buffers, one_pass, two_pass)
+        return self.setups[choice]
+
+    def _compiler_backend(self) -> Callable[..., Any]:
+        """Where a graph is split changes what is fused, and so exact mode's bits."""
+        world, is_sharded = self.world, shards.has_shards(self.replica.model)
+        overlaps = self.strategy.group.channel().overlaps and not world.exact and not is_sharded
+        return internals.compiler_backend(bucket_bytes(world.device) if overlaps else None)
+
+    def tune(self, loss_fn: LossFunction, samples: Callable[[], list[Any]]) -> None:
+        """`samples` gives a micro-batch to time the model on, or on an idle worker none."""
+        model, could_capture = (
+            self.replica.model,
+            not (self.options.capture or self.options.compile),
+        )
+        trial = partial(losses.trial_pass, loss_fn, model, self.precision)
+        self.shortcuts.tune(trial, samples, could_capture)
+
+    def save(self, snapshot: Snapshot) -> None:
+        self.strategy.deferred.catch_up()
+        made = {choice: setup.reducer.state_dict() for choice, setup in self.setups.items()}
+        snapshot.own["passes"] = self._restored | made
+        snapshot.shared |= self.position.state_dict() | {"precision": self.precision.state_dict()}
+        for part in (self.strategy, self.carried, self.shortcuts):
+            part.save(snapshot)
+
+    def save_replica(self, snapshot: Snapshot, state: dict[str, Any]) -> None:
+        """Where there are several, each has weights, optimizers and a loss scale of its own."""
+        if self.strategy.replicas > 1 and self.strategy.group.index == 0:
+            snapshot.own["replica"] = state | {"precision": self.precision.state_dict()}
+
+    def select_replica(self, restored: Restored) -> None:
+        """Put those in the place of the shared ones, if this worker's replica goes on as it was."""
+        restored.own.pop("replica", None)
+        if self.strategy.replicas > 1 and self.strategy.keeps_replicas(restored):
+            restored.shared.update(restored.workers[self.strategy.group.members[0]]["replica"])
+
+    def select(self, restored: Restored) -> None:
+        # A replica's reducers must agree, also where it is made of other workers than before.
+        if not restored.resized and restored.manifest["replicas"] > 1:
+            restored.own["passes"] = restored.workers[self.strategy.group.members[0]]["passes"]
+        for state in restored.own["passes"].values() if restored.resized else ():
+            state.pop("residual", None)
+        self.strategy.select(restored)
+        self.carried.select(restored)
+
+    def load(self, restored: Restored) -> None:
+        """It comes after the model and the optimizers have loaded."""
+        self._has_own_states = not restored.resized and restored.manifest["replicas"] == 1
+        self._restored, self.setups = dict(restored.own["passes"]), {}
+        self.position.load_state_dict(restored.shared)
+        self.precision.load_state_dict(restored.shared["precision"])
+        for part in (self.strategy, self.carried, self.shortcuts):
+            part.load(restored)

@@ -1,0 +1,42 @@
+"""The faster form of each thing in the engine's `Shortcuts`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from instep.speedups import indexing, sgd
+from instep.speedups.capture import Capture
+from instep.speedups.kernels import FasterPooling
+from instep.speedups.tuning import Tuning
+from instep.tensors import shards
+from instep.topology import hardware
+from instep.world import World
+
+
+class Speedups(Tuning):
+    def __init__(
+        self, world: World, model: nn.Module, optimizers: Sequence[Optimizer], tune: bool
+    ) -> None:
+        super().__init__(world, model, optimizers, tune)
+        on_cpu = world.device.type == "cpu"
+        self._pooling = FasterPooling(is_wanted=on_cpu)
+        if on_cpu and not shards.has_shards(model):  # `shard` has its own setting.
+            hardware.keep_freed_memory()
+
+    step = staticmethod(sgd.step)
+
+    def enter_pass(self) -> None:
+        self._pooling.enter()
+        super().enter_pass()
+
+    def leave_pass(self) -> None:
+        super().leave_pass()
+        self._pooling.leave()
+
+    def replayer(self) -> Capture:
+        return Capture(self._world, self._model)
+
+    def batch_indexer(self, dataset: Any, rows: Any) -> Any:
+        return indexing.indexer(dataset, rows) if self._is_wanted else None

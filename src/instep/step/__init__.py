@@ -1,1 +1,0 @@
-"""One training step. `step.py` has it from top to bottom."""
