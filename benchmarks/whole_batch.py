@@ -1,6 +1,6 @@
-"""What a whole-batch loss costs, and what the checks during training cost.
+"""What a whole-batch loss costs.
 
-python -m benchmarks.whole_batch time | memory | checks [--model mnist]
+python -m benchmarks.whole_batch time | memory [--model mnist]
 """
 
 import argparse
@@ -17,8 +17,6 @@ from torch.utils.data import TensorDataset
 from torchvision.models import resnet18
 
 import instep
-from benchmarks.workloads import WORKLOADS
-from instep.engine.carried import CarriedState
 from instep.jobs import mnist
 from instep.topology.hardware import peak_memory
 
@@ -93,30 +91,14 @@ def _memory(name: str, plain: bool) -> float:
     return (peak_memory() - before) / 1e6
 
 
-def _checks() -> str:
-    """A `toy` step as the job has it, against one whose hooks are taken away."""
-    world, work, contenders = instep.init(device="cpu"), WORKLOADS["toy"], []
-    for checked in (True, False):
-        model, loader = work.model(), instep.Loader(TensorDataset(*work.tensors()), 128)
-        optimizer = torch.optim.SGD(model.parameters(), 0.001, fused=True)
-        options = {"capture": True, "progress": False}
-        trainer = instep.Trainer(world, model, optimizer, work.loss_fn, loader, **options)
-        hooks = trainer._step._hooks
-        hooks[:] = [hook for hook in hooks if checked or isinstance(hook, CarriedState)]
-        contenders.append(_steps(trainer))
-    return _ratio(*contenders, steps=128, rounds=601)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["time", "memory", "checks"])
+    parser.add_argument("what", choices=["time", "memory"])
     parser.add_argument("--model", choices=ENCODERS, default="resnet18")
     args = parser.parse_args()
     if args.what == "time":
         ratio = instep.launch(_time, args.model)
         print(f"A step with GlobalLoss takes {ratio} of an ordinary one's time.")
-    elif args.what == "checks":
-        print(f"A toy step with the checks takes {instep.launch(_checks)} of the time without.")
     else:
         ours, plain = (
             instep.launch(_memory, args.model, each, workers=1) for each in (False, True)

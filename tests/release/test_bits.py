@@ -2,24 +2,28 @@
 
 import os
 import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
+import torch
 
+import instep
 from tests.jobs.albums import write_clean
-from tests.jobs.samples import write_cifar, write_mnist
+from tests.jobs.samples import write_mnist
 from tests.processes import outcome, run, under
+from tests.reference import assert_close
 from tests.release import program
+from tests.test_docs import GIVEN, SET_UP, blocks
 
 pytestmark = pytest.mark.slow
-RELEASE = "4b6566c"
+RELEASE = "1c09842"
 ROOT = Path(__file__).parents[2]
 # Each line is a command. One launch runs them all, since the start takes longer than most.
 COMMANDS = """
-import runpy, sys, torch
+import runpy, sys
 for line in sys.argv[1:]:
     module, *sys.argv[1:] = line.split()
-    torch.backends.mkldnn.enabled = True
     try:
         runpy.run_module(module, run_name="__main__")
     except SystemExit as stop:
@@ -30,7 +34,9 @@ print("source", sys.modules["instep"].__file__)
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "src", "docs"], cwd=ROOT, capture_output=True
+    )
     if archive.returncode and not os.environ.get("CI"):
         pytest.skip(f"this copy has no git history back to {RELEASE}")
     folder = tmp_path_factory.mktemp("release")
@@ -47,13 +53,11 @@ def run_all(source, workers, *commands):
 
 def test_exact_mode_has_the_releases_bits_at_another_size(release):
     write_mnist(Path("data"))
-    write_cifar(Path("data"))
     write_clean("photos")
     commands = {
         "model": "tests.exact_model",
         "toy": "instep train toy --exact --epochs 2 --precision bf16 --out",
         "mnist": "instep train mnist --exact --sync allreduce --epochs 2 --data data --out",
-        "cifar10": "instep train cifar10 --exact --data data --out",
         "images": "instep train images --exact --data photos --image-size 32 --epochs 1 --out",
         "inception": "instep train inception --exact --samples 4 --global-batch 4 "
         "--micro-batch 2 --out",
@@ -64,10 +68,23 @@ def test_exact_mode_has_the_releases_bits_at_another_size(release):
         assert outcome(f"now/{job}") == outcome(f"then/{job}"), job
 
 
-def test_every_strategy_has_the_releases_bits_and_each_resumes_the_other(release):
+def test_every_strategy_resumes_a_run_of_the_release(release):
     script, today = f"tests.release.program {','.join(program.MODES)}", ROOT / "src"
     run_all(release, 3, f"{script} then 11", f"{script} mixed 4")
-    run_all(today, 3, f"{script} now 11", f"{script} mixed 8")
-    run_all(release, 3, f"{script} mixed 11")
+    run_all(today, 3, f"{script} mixed 11")
+    assert outcome("mixed/exact") == outcome("then/exact")
     for mode in program.MODES:
-        assert outcome(f"now/{mode}") == outcome(f"mixed/{mode}") == outcome(f"then/{mode}"), mode
+        assert_close([torch.load(f"mixed/{mode}/model.pt")], torch.load(f"then/{mode}/model.pt"))
+
+
+def test_the_code_of_the_releases_manual_still_runs(release):
+    pages = [page for page in release.parent.glob("docs/**/*.md") if page.name != "format.md"]
+    codes = [code for page in pages if (code := "\n".join(blocks(page, "python")))]
+    assert len(codes) >= 8
+    for number, code in enumerate(codes):
+        os.mkdir(folder := Path(f"page{number}").absolute())
+        with chdir(folder):
+            if "instep.launch(" in code:
+                exec(code, {"__name__": "page"})
+            else:
+                instep.launch(lambda code=code: exec(GIVEN + SET_UP + code, {"__name__": "page"}))

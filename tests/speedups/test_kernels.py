@@ -45,12 +45,12 @@ def test_the_kernels_are_put_in_place_and_taken_out_again():
 
     def work(world):
         usual = results()
-        (pooling := kernels.FasterPooling(True)).enter()
+        pooling = kernels.FasterPooling()
         held = kernels.multiply_through_onednn()
         replaced = results()
         del held
         pooled = results()
-        pooling.leave()
+        del pooling
         assert results()[1] == usual[1]
         return usual, replaced, pooled
 

@@ -313,3 +313,19 @@ def test_a_mixture_of_experts_with_its_balancing_loss_is_stopped():
 
     ids = TensorDataset(torch.randint(9, (24, 5), generator=torch.Generator().manual_seed(0)))
     assert "GlobalLoss(" in Trial(lambda m, b: m(b[0], labels=b[0]).loss, make, ids).stop(2)
+
+
+@pytest.mark.cpu_only
+def test_a_coupling_that_begins_later_is_found_at_the_next_check():
+    def work(world):
+        def loss_fn(model, batch):
+            return cross_entropy(
+                model, (batch[0] - batch[0].mean(0) * (trainer.steps >= 30), batch[1])
+            )
+
+        trainer = Trial(loss_fn).trainer(world)
+        with pytest.raises(instep.UsageError, match="GlobalLoss"):
+            train(trainer, 40)
+        return trainer.steps
+
+    assert on_all(2, work) == [64, 64]

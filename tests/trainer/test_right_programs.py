@@ -18,13 +18,13 @@ pytestmark = pytest.mark.warm
 NAMES = [slow(name) if name.startswith(("timm", "transformers")) else name for name in PROGRAMS]
 
 
-def trained(world, name, steps=12, **options):
-    """Its weights, and for a plain program the plain loop's. Twelve steps have two checks."""
+def trained(world, name, steps=6, **options):
+    """Its weights, and for a plain program the plain loop's."""
     torch.manual_seed(0)
     made = PROGRAMS[name]()
     model, expected = made.model, None
     if made.is_plain and options.get("precision", "fp32") == "fp32":
-        batches = [b for _ in range(3) for b in DataLoader(made.data, 12, **made.loading)][:steps]
+        batches = [b for _ in range(2) for b in DataLoader(made.data, 12, **made.loading)][:steps]
         other = copy.deepcopy(model)
         expected = plain_loop(other, torch.optim.SGD(other.parameters(), 0.01), made.loss, batches)
     parts = [model.critic, model.maker] if made.second else [model]

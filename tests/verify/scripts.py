@@ -76,15 +76,23 @@ FAULTY = {
         script().replace("Loader(data, 12,", "Loader(data, 12 * world.size,"),
         "12 on 1 worker and 24 on 2",
     ),
-    "a sum": (script(loss='return F.cross_entropy(model(x), y, reduction="sum")'), "instep.Sum("),
-    "a sum that looks like a mean": (
-        script(loss="return F.cross_entropy(model(x), y) * len(x)"),
+    "a sum that is stated as a mean": (
+        script(loss='return instep.Mean(F.cross_entropy(model(x), y, reduction="sum"), len(x))'),
         "instep.Sum(",
     ),
-    "ignored labels": (script(set_up=PADDED), "instep.Mean("),
-    "class weights": (
-        script(loss="return F.cross_entropy(model(x), y, torch.tensor([1.0, 2.0, 9.0]))"),
+    "ignored labels with the wrong count": (
+        script(set_up=PADDED, loss="return instep.Mean(F.cross_entropy(model(x), y), len(x))"),
         "instep.Mean(",
+    ),
+    "a small term over the batch, behind a stated count": (
+        script(
+            loss="""
+                logits = model(x)
+                balance = 0.001 * logits.softmax(1).mean(0).square().sum()
+                return instep.Mean(F.cross_entropy(logits, y) + balance, len(x))
+            """
+        ),
+        "instep.GlobalLoss(",
     ),
     "in-batch negatives behind dropout": (script(loss=CONTRAST), "instep.GlobalLoss("),
     "a root of a mean": (
@@ -119,7 +127,7 @@ FAULTY = {
         ),
         "`done`, the int at script.py:",
     ),
-    "code above the batch loop": (script(top=HALVE), "epoch.resumed"),
+    "code above the batch loop": (script(top="model[0].weight.data *= 0.9"), "epoch.resumed"),
     "a buffer that accumulates": (script(model=COUNTING), "buffers="),
     "an edit on one worker": (
         script(after_epoch="if world.is_main: model[0].weight.data[0] = 0"),
@@ -136,6 +144,9 @@ FAULTY = {
 }
 SOUND = {
     "dropout": script(),
+    "a bare sum": script(loss='return F.cross_entropy(model(x), y, reduction="sum")'),
+    "ignored labels": script(set_up=PADDED),
+    "a rate that is halved above the batch loop": script(top=HALVE),
     "BatchNorm and no micro_batch": script(
         model="model.insert(1, nn.BatchNorm1d(16))", set_up="loading = {}"
     ),

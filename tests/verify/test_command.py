@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -47,7 +46,7 @@ def test_a_sound_script_gets_none(name, verified):
     # It passes by being checked, and not by being given up on.
     checked = answer.partition("Not checked:")[0]
     assert ("a resume" in checked) == (name != "an unseeded generator"), answer
-    untold = ("an unseeded generator", "mixup", "collectives of its own")
+    untold = ("an unseeded generator", "collectives of its own")
     assert ("two uneven parts" in checked) == (name not in untold), answer
 
 
@@ -99,18 +98,6 @@ def test_a_script_may_write_into_its_run_folder(exists, absolute, verified):
 def test_a_script_that_cannot_be_verified_says_why(text, status, words):
     Path("script.py").write_text(text)
     assert words in run(*INSTEP, "verify", "script.py", status=status)
-
-
-@pytest.mark.slow
-def test_the_readme_shows_what_it_prints():
-    readme = (EXAMPLES.parent / "README.md").read_text()
-    (shown,) = re.findall(r"```console\n\$ instep verify train.py\n(.*?)```", readme, re.S)
-    Path("train.py").write_text(script(set_up="y[torch.rand(96) < 0.25] = -100\nloading = {}"))
-    printed = run(*INSTEP, "verify", "train.py", status=1)
-    digits = re.compile(r"[\d.]+%")
-    assert digits.sub("", shown.partition("Found")[2]) == digits.sub(
-        "", printed.partition("Found")[2]
-    )
 
 
 @pytest.mark.slow

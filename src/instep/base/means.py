@@ -77,7 +77,7 @@ def _weigh(name: str, value: Any, samples: Count) -> tuple[torch.Tensor, Count]:
     if isinstance(value, Mean):
         mean, count = _as_float(name, value.value), value.count
         if isinstance(count, torch.Tensor) and count.numel() == 1:
-            count = widened(count.detach().reshape(()))
+            count = count.reshape(()) if count.ndim else count
         elif isinstance(count, int | float | np.number):
             count = float(count)
         else:
@@ -98,11 +98,16 @@ def on_host(key: Key, count: Count) -> Count:
     """The count as a number, unless the host would have to wait for a device to read it."""
     if isinstance(count, torch.Tensor):
         if not count.is_cpu:
-            return count
+            return as_tensor(count)
         count = count.item()
     if not count >= 0:
         raise UsageError(f"{key.name!r} is a Mean with count {count}. A count must be 0 or more.")
     return count
+
+
+def as_tensor(count: Count) -> Count:
+    """A count that is to stay a tensor, with the precision that a number would have."""
+    return widened(count.detach()) if isinstance(count, torch.Tensor) else count
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

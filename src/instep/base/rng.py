@@ -50,13 +50,15 @@ class ForkedRng:
 
     def __init__(self, device: torch.device, own: Sequence[Any] = ()) -> None:
         """`own` are generators that the user's objects hold, which are treated alike."""
-        self._device, self._spare, self.own = device, np.random.MT19937(0), own
+        self._device, self.own = device, own
+        self._spare: Any = None
 
     def __enter__(self) -> None:
         self._torch = default_generators(self._device)
         self._torch_states = [g.get_state() for g in self._torch]
         self._python_state = random.getstate()
         self._numpy = get_bit_generator()
+        self._spare = self._spare or np.random.MT19937(0)
         set_bit_generator(self._spare)
         self._own_states = list(map(_state_of, self.own))
 

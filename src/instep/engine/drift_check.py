@@ -12,11 +12,12 @@ from instep.engine.hooks import Hook, Pass
 from instep.parallel import drift
 from instep.parallel.buffers import Buffers
 from instep.parallel.replica import Replica
-from instep.tensors import checksums, shards
+from instep.tensors import checksums
 from instep.world import World
 
-# Up to here a model's whole optimizer state is read at each step, and above it one parameter's.
-_SMALL_BYTES = 1 << 16
+# Up to here a model's whole optimizer state is read at each step, and above it one parameter's
+# every few steps. A difference there shows in the weights after one update.
+_SMALL_BYTES, _STATE_GAP = 1 << 16, 8
 # The host must wait for a device's checksums, so those are taken only now and then.
 _FIRST_STEPS, _EARLY_STEPS, _EARLY_GAP, _LATE_GAP = 8, 256, 32, 128
 
@@ -28,10 +29,11 @@ class DriftCheck(Hook):
         self._group, self._model, self._optimizers = group, model, replica.optimizers
         self._modules, self._on_cpu = list(model.modules()), world.device.type == "cpu"
         every = dict.fromkeys([*model.parameters(), *replica.parameters])
-        self._parameters = [each for each in every if not shards.is_distributed(each)]
+        self._parameters = [each for each in every if checksums.is_plain(each)]
         self._buffers = Buffers.of(model).others
         self._is_small = sum(each.nbytes for each in self._parameters) <= _SMALL_BYTES
-        self._next, self._epoch = 0, -1
+        self._next, self._epoch = 0, -2
+        self._of_weights, self._of_state = checksums.MemoryChecksum(), checksums.MemoryChecksum()
 
     def begin(self, this: Pass) -> bool:
         if self._group.singleton:
@@ -40,26 +42,45 @@ class DriftCheck(Hook):
         # An edit between epochs is the usual kind, so all is read there.
         is_new_epoch, self._epoch = this.id.epoch != self._epoch, this.id.epoch
         self._numbers: list[Any] = [module.training for module in self._modules]
-        for group in (group for each in self._optimizers for group in each.param_groups):
-            self._numbers += [v for v in group.values() if isinstance(v, float | tuple)]
+        for optimizer in self._optimizers:
+            self._numbers += [
+                group.get("lr")
+                for group in optimizer.param_groups
+                if isinstance(group.get("lr"), float)
+            ]
         if self._on_cpu:
             turn = None if is_new_epoch else this.age
-            self._numbers.append(checksums.of_memory(self._tensors(turn), turn))
+            self._numbers.append(self._of_weights(self._weights(), turn))
+            if self._is_small or is_new_epoch or this.age % _STATE_GAP == 0:
+                self._numbers += *self._settings(), self._of_state(self._state(turn), turn)
         elif this.age >= self._next or (is_new_epoch and this.age < _EARLY_STEPS):
             gap = _EARLY_GAP if this.age < _EARLY_STEPS else _LATE_GAP
             self._next = this.age + (1 if this.age < _FIRST_STEPS else gap)
-            self._numbers += checksums.of_tensors(self._tensors(None))
+            self._numbers += self._settings() + checksums.of_tensors(
+                self._weights() + self._state(None)
+            )
         return True
 
-    def _tensors(self, turn: int | None) -> list[torch.Tensor]:
-        tensors = [*self._parameters, *[slot.get() for slot in self._buffers]]
+    def _weights(self) -> list[torch.Tensor]:
+        buffers = [each for slot in self._buffers if checksums.is_plain(each := slot.get())]
+        return self._parameters + buffers if buffers else self._parameters
+
+    def _settings(self) -> list[Any]:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return [
+            value
+            for group in groups
+            for value in group.values()
+            if isinstance(value, float | tuple)
+        ]
+
+    def _state(self, turn: int | None) -> list[torch.Tensor]:
+        """The optimizers', of all parameters or of the one whose turn it is."""
         some = self._parameters
         if some and turn is not None and not self._is_small:
-            some = [some[turn % len(some)]]
-        for states in (each.state for each in self._optimizers):
-            for state in [states[each] for each in some if each in states] if states else ():
-                tensors += [value for value in state.values() if type(value) is torch.Tensor]
-        return tensors
+            some = [some[turn // _STATE_GAP % len(some)]]
+        states = [o.state.get(each, {}) for o in self._optimizers if o.state for each in some]
+        return [value for state in states for value in state.values() if checksums.is_plain(value)]
 
     def end_micro_batches(self) -> Sequence[int]:
         return self._numbers

@@ -185,7 +185,7 @@ def as_values(
     for name in ("loss", *(name for name in returned if name != "loss")):
         what = f"What {function} returned" if len(returned) == 1 else f"{function}'s {name!r}"
         key, (mean, count) = means.entry(str(name), what, returned[name], weight)
-        values[key] = mean, means.on_host(key, count) if on_host else count
+        values[key] = mean, means.on_host(key, count) if on_host else means.as_tensor(count)
         weight = values[key][1] if samples is None and name == "loss" else weight
     return values
 

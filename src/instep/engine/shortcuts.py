@@ -62,7 +62,7 @@ def shortcuts_for(
 
 
 class AroundPass(Hook):
-    """Whatever a shortcut changes in torch lasts for one pass."""
+    """What `tune` changes in torch's settings and in the model lasts for one pass."""
 
     def __init__(self, shortcuts: Shortcuts) -> None:
         self._shortcuts = shortcuts

@@ -5,7 +5,6 @@ channels at once. Both make the same comparisons and additions in the same order
 the other layout changes no bit.
 """
 
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,33 +22,35 @@ _held: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class FasterPooling:
-    """Stands in for torch's pooling kernels during each pass, if they gained in the first few."""
+    """Stands in for torch's pooling kernels while it is held, unless the first passes gain nothing.
 
-    def __init__(self, is_wanted: bool) -> None:
-        self._trials, self._has_gained = _TRIED_PASSES * is_wanted, False
-        self._library: object = None
+    Putting them in place for each pass would cost most of the gain.
+    """
 
-    def enter(self) -> None:
-        if self._has_gained or self._trials:
-            self._trials = max(0, self._trials - 1)
-            self._library = internals.replace_cpu_kernels(
-                {
-                    "max_pool2d_with_indices": partial(self._counted, _max_pool),
-                    "avg_pool2d": partial(self._counted, _avg_pool),
-                    "avg_pool2d_backward": _avg_pool_backward,
-                }
-            )
+    #: The calls, of any holder, that took the faster way.
+    gains = 0
 
-    def leave(self) -> None:
-        self._library = None
+    def __init__(self) -> None:
+        kernels: dict[str, Any] = {"max_pool2d_with_indices": _max_pool, "avg_pool2d": _avg_pool}
+        self._library = _in_place("pooling", kernels | {"avg_pool2d_backward": _avg_pool_backward})
+        self._passes, self._gains_before = 0, FasterPooling.gains
 
-    def _counted(self, kernel: Any, usual: Any, images: torch.Tensor, *options: Any) -> Any:
-        self._has_gained = self._has_gained or _gains(images)
-        return kernel(usual, images, *options)
+    def count_pass(self) -> None:
+        self._passes += 1
+        if self._passes == _TRIED_PASSES and FasterPooling.gains == self._gains_before:
+            self._library = None
+
+
+def _in_place(name: str, kernels: dict[str, Any]) -> object:
+    """All holders share one: a second would call the first, which may be dropped before it."""
+    if (found := _held.get(name)) is None:
+        found = _held[name] = internals.replace_cpu_kernels(kernels)
+    return found
 
 
 def _as_channels(images: torch.Tensor) -> torch.Tensor:
     """Planes are pooled one by one, so images of few channels can count as one of many."""
+    FasterPooling.gains += 1
     if images.shape[1] < _LEAST_PLANES:
         images = images.reshape(1, -1, *images.shape[2:])
     return images.contiguous(memory_format=_LAST)
@@ -98,10 +99,7 @@ def _avg_pool_backward(
 
 def multiply_through_onednn() -> object:
     """For as long as the result is held. It rounds otherwise, and is faster on some processors."""
-    # All holders share one: a second would call the first, which may be dropped before it.
-    if (found := _held.get("products")) is None:
-        found = _held["products"] = internals.replace_cpu_kernels({"mm": _mm, "addmm": _addmm})
-    return found
+    return _in_place("products", {"mm": _mm, "addmm": _addmm})
 
 
 def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -21,19 +21,16 @@ class Speedups(Tuning):
     ) -> None:
         super().__init__(world, model, optimizers, tune)
         on_cpu = world.device.type == "cpu"
-        self._pooling = FasterPooling(is_wanted=on_cpu)
+        self._pooling = FasterPooling() if on_cpu else None
         if on_cpu and not shards.has_shards(model):  # `shard` has its own setting.
             hardware.keep_freed_memory()
 
     step = staticmethod(sgd.step)
 
-    def enter_pass(self) -> None:
-        self._pooling.enter()
-        super().enter_pass()
-
     def leave_pass(self) -> None:
         super().leave_pass()
-        self._pooling.leave()
+        if self._pooling:
+            self._pooling.count_pass()
 
     def replayer(self) -> Capture:
         return Capture(self._world, self._model)

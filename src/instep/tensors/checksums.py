@@ -1,8 +1,7 @@
 """Quick checksums, to tell whether workers hold the same values or a value has changed."""
 
-import ctypes
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,27 +41,30 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor | int:
     return (sums * torch.arange(1, len(rows) + 1, device=sums.device)).sum()
 
 
-def of_memory(tensors: Iterable[torch.Tensor], turn: int | None) -> int:
-    """One checksum of tensors on the CPU, quick enough for each step.
+class MemoryChecksum:
+    """One checksum of tensors on the CPU, quick enough for each step."""
 
-    With a `turn`, it reads one megabyte of each large tensor, and at the next turn the next.
-    """
-    digest = xxhash.xxh3_64()
-    for tensor in tensors:
-        is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
-        if not is_plain or not (tensor.is_contiguous() or _is_channels_last(tensor)):
-            continue
-        start, size = tensor.data_ptr(), tensor.nbytes
-        if size > _WINDOW and turn is not None:
-            skipped = turn % -(-size // _WINDOW) * _WINDOW
-            start, size = start + skipped, min(_WINDOW, size - skipped)
-        if start:
-            digest.update((ctypes.c_char * size).from_address(start))  # type: ignore[arg-type]
-    return digest.intdigest()
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._views: list[memoryview] = []
+
+    def __call__(self, tensors: Sequence[torch.Tensor], turn: int | None) -> int:
+        """With a `turn`, it reads one window of each large tensor, and at the next the next."""
+        # The views keep their memory alive, so an address is never another tensor's.
+        if (addresses := list(map(torch.Tensor.data_ptr, tensors))) != self._addresses:
+            ordered = [each.permute(each.dim_order()) for each in map(torch.Tensor.detach, tensors)]
+            self._addresses, self._views = addresses, [raw(t) for t in ordered if t.is_contiguous()]
+        digest = xxhash.xxh3_64()
+        for view in self._views:
+            if len(view) > _WINDOW and turn is not None:
+                view = view[turn % -(-len(view) // _WINDOW) * _WINDOW :][:_WINDOW]
+            digest.update(view)
+        return digest.intdigest()
 
 
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last)
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose values are just its memory."""
+    return type(value) in _PLAIN and value.layout is torch.strided
 
 
 def of_model(model: nn.Module, own_rows: bool = False) -> dict[str, int]:

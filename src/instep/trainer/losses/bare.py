@@ -33,9 +33,10 @@ from instep.trainer.losses.splitting import OTHER_COUNT, Splitter, Verdict
 
 #: The kinds of a loss's terms, and for each whether its count is the usual one, or is none.
 Form = tuple[Any, ...]
-_FIRST_GAP, _LONGEST_GAP, _MOST_FORMS = 8, 4096, 16
-# The first check compares other samples until so many comparisons were telling.
-_TELLING_TURNS, _MOST_TURNS = 3, 8
+_FIRST_GAP, _LONGEST_GAP, _MOST_FORMS = 64, 4096, 16
+# A new form is checked on other samples until so many comparisons were telling, or twice as many
+# where they are of few samples.
+_TELLING_TURNS, _MOST_TURNS = 2, 8
 # The gradient of the last so many elements is compared too. A model up to that size may hold a
 # larger graph than a micro-batch's.
 _SMALL = 1 << 18
@@ -44,14 +45,19 @@ _SMALL = 1 << 18
 class _Function:
     """What is known of one loss function."""
 
-    def __init__(self, reading: Reading | None) -> None:
+    def __init__(self) -> None:
         #: None until it has returned a bare loss.
-        self.reading = reading
+        self.reading: Reading | None = None
         #: Each term's count for one sample, and the forms that have been checked.
         self.ratios: list[float] = []
         self.forms: set[Form] = set()
         self.due_at, self.gap = 0.0, _FIRST_GAP
         self.changes_its_batch: bool | None = None
+        #: For the engine. A replay holds a reading as a constant, so each has its own `state`.
+        self.function: Interpreted | None = None
+        self.state: Any = None
+        #: The type of its graph's last node, where that is the one mean that the reading names.
+        self.only_node: type | None = None
 
     def form(self, seen: Observed) -> Form:
         form: list[Any] = [seen.elements == 1]
@@ -77,7 +83,6 @@ class BareLosses(Hook):
         self._functions: dict[Any, _Function] = {}
         #: By a name that holds over a resume, since a reading's unit decides exact mode's bits.
         self._readings: dict[str, tuple[Any, ...]] = {}
-        self._states: dict[Any, Any] = {}
         self._with_rows: Sequence[MicroBatch] = ()
         #: A form that this pass has shown and that is not checked yet.
         self._new: tuple[Form, MicroBatch, Observed] | None = None
@@ -92,20 +97,18 @@ class BareLosses(Hook):
         key = _identity(loss_fn), engine.parts.optimizers.choose(optimizer)
         if (known := self._functions.get(key)) is None:
             saved = self._readings.get(_name(key))
-            known = self._functions[key] = _Function(Reading(*saved) if saved else None)
+            known = self._functions[key] = _Function()
+            self._adopt(known, Reading(*saved) if saved else None)
         if local.micro_batches and local.micro_batches[0].rows:
             self._with_rows = local.micro_batches
         if known.reading and engine.parts.position.age + 1 >= known.due_at:
             self._check(key, loss_fn, batch, None)
         while True:
             spare, versions = _spare(local, known.changes_its_batch), _versions(local, known)
-            if (state := self._states.get((key, known.reading))) is None:
-                state = self._states[key, known.reading] = partial(
-                    self._state, known, known.reading
-                )
+            if known.function is None or known.function.function is not loss_fn:
+                known.function = Interpreted(loss_fn, known.state, known.reading is not None)
             try:
-                function = Interpreted(loss_fn, state, reads_graph=known.reading is not None)
-                return engine.backward(function, local, optimizer=optimizer)
+                return engine.backward(known.function, local, optimizer=optimizer)
             except Repeat as repeat:
                 self._check(key, loss_fn, batch, repeat.args[0])
             finally:
@@ -113,9 +116,17 @@ class BareLosses(Hook):
                     known.changes_its_batch = versions != _versions(local, known)
             local = spare
 
+    def _adopt(self, known: _Function, reading: Reading | None) -> None:
+        if known.state is None or reading != known.reading:
+            known.reading, known.function, known.only_node = reading, None, None
+            known.state = partial(self._state, known, reading)
+
     def _state(
         self, known: _Function, reading: Reading | None, micro_batch: MicroBatch, loss: Any
     ) -> Any:
+        is_usual = type(node := getattr(loss, "grad_fn", None)) is known.only_node
+        if is_usual and reading and (count := graph.count_of_mean(node)) is not None:
+            return Mean(loss, reading.in_units(count))
         if not isinstance(loss, torch.Tensor | int | float):
             return loss  # The engine says what is wrong with it.
         elements = loss.numel() if isinstance(loss, torch.Tensor) else 1
@@ -127,6 +138,9 @@ class BareLosses(Hook):
                     [term.detached() for term in seen.terms] if not internals.is_recorded() else []
                 )
                 self._new = form, micro_batch._replace(data=None), seen._replace(terms=terms)
+            elif len(seen.terms) == 1 and seen.terms[0].kind == reading.kind and reading.among == 1:
+                is_mean = graph.count_of_mean(node) is not None
+                known.only_node = type(node) if is_mean else known.only_node
         count = (reading or Reading()).count_of(seen)
         if count is None:
             return Sum(loss)
@@ -163,16 +177,17 @@ class BareLosses(Hook):
             richest = max(seen, key=lambda each: len(each.terms))
             known.ratios = [float(term.divisor or 0) / richest.samples for term in richest.terms]
         has_units = engine.parts.strategy.replicas == 1
-        known.reading = verdict.reading or known.reading or likeliest(seen, has_units)
+        reading = verdict.reading or likeliest(seen, has_units)
+        self._adopt(known, reading)
         known.forms |= {*map(known.form, seen), *([new[0]] if suspect else [])}
         if splitter.has_collectives:  # Nothing more can be learned.
             known.forms, known.gap = {(n,) for n in range(_MOST_FORMS)}, _LONGEST_GAP
         if suspect is None:
             known.due_at = engine.parts.position.age + known.gap
             known.gap = min(2 * known.gap, _LONGEST_GAP)
-        self._readings[_name(key)] = tuple(known.reading)
+        self._readings[_name(key)] = tuple(reading)
         if is_stated and not new:  # The script has been changed since its checkpoint.
-            known.reading = None
+            self._adopt(known, None)
             del self._readings[_name(key)]
 
     def _judge(
@@ -182,14 +197,20 @@ class BareLosses(Hook):
         local, reading = batch.local, self._functions[key].reading
         parameters = list(dict.fromkeys(self._engine.parts.optimizers.parameters(key[1])))
         is_small = sum(each.numel() for each in parameters) <= _SMALL
-        most = math.inf if is_small else -(-local.global_samples // local.global_micro_batches)
+        most_samples = -(-local.global_samples // local.global_micro_batches)
+        most = math.inf if is_small else most_samples
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        for turn in range(_MOST_TURNS if reading is None else 1):
+        wanted = (
+            1
+            if reading and not suspect
+            else _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
+        )
+        for turn in range(_MOST_TURNS if wanted > 1 else 1):
             samples = samples_of(self._group, self._loader, batch, self._with_rows, suspect, turn)
             mine = splitter.judge(samples, reading, most), splitter.telling
             verdict, telling = self._group.broadcast("checking the loss", mine)
             reading = verdict.reading or reading
-            if verdict.fault or splitter.has_collectives or telling == _TELLING_TURNS:
+            if verdict.fault or splitter.has_collectives or telling == wanted:
                 break
         return verdict._replace(reading=reading), splitter
 
@@ -226,7 +247,7 @@ def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     room = _SMALL
     for parameter in reversed(parameters):
-        if parameter.numel() <= room and len(found) < 8:
+        if parameter.numel() <= room and len(found) < 4:
             found.append(parameter)
             room -= parameter.numel()
     return found
@@ -234,7 +255,11 @@ def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _spare(local: LocalBatch, changes_tensors: bool | None) -> LocalBatch:
     """For a second pass, since a function may pop a batch's labels, or work on it in place."""
-    if changes_tensors is False and all(type(each.data) is tuple for each in local.micro_batches):
+    if (
+        changes_tensors is False
+        and local.micro_batches
+        and type(local.micro_batches[0].data) is tuple
+    ):
         return local
     copy = (
         partial(nested.map_tensors, move=lambda each: each)

@@ -69,6 +69,15 @@ def terms_of(loss: Any) -> list[Term]:
     return found
 
 
+def count_of_mean(node: Any) -> Count | None:
+    """What the node divides by, if it is one of torch's own means."""
+    if internals.saved(node, "reduction") != _BY_MEAN:
+        return internals.saved(node, "self_sym_numel") if _name(node) == "Mean" else None
+    if (labels := internals.saved(node, "total_weight")) is not None:
+        return labels
+    return None if (target := internals.saved(node, "target")) is None else target.numel()
+
+
 def is_empty(term: Term) -> bool | torch.Tensor:
     """Whether a sum is over nothing, as a count under `clamp(min=1)` no longer says."""
     found: list[Any] = []
@@ -106,15 +115,9 @@ def _constant(node: Any) -> Count | None:
 def _reduction(
     node: Any, name: str, divisors: tuple[Count, ...], factors: tuple[Count, ...]
 ) -> Term:
-    if name == "Mean":
-        return Term(MEAN, internals.saved(node, "self_sym_numel"))
-    reduction = _BY_SUM if name == "Sum" else internals.saved(node, "reduction")
-    if reduction == _BY_MEAN:
-        if (labels := internals.saved(node, "total_weight")) is not None:
-            return Term(LABELS, labels)
-        target = internals.saved(node, "target")
-        return Term(OTHER) if target is None else Term(MEAN, target.numel())
-    if reduction != _BY_SUM:
+    if (count := count_of_mean(node)) is not None:
+        return Term(LABELS if isinstance(count, torch.Tensor) else MEAN, count)
+    if name != "Sum" and internals.saved(node, "reduction") != _BY_SUM:
         return Term(OTHER)
     product: Any = reduce(mul, divisors or factors or (1,))
     if divisors:

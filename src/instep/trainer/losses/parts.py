@@ -32,6 +32,7 @@ class Samples:
 
     def __init__(self, batch: Batch, loader: Loader, rows: list[Any], middle: int) -> None:
         self._source, self._loader, self._rows, self._middle = batch.source, loader, rows, middle
+        self._forked = rng.ForkedRng(CPU, generators_in(loader.collate_fn))
         #: Collating draws random numbers, and may mix the samples.
         self.is_random = False
 
@@ -57,8 +58,8 @@ class Samples:
         return [self._load(self._rows[-1:] * size) for size in sizes]
 
     def _load(self, rows: list[Any], seed: int = 0) -> Part:
-        with (forked := rng.ForkedRng(CPU, generators_in(self._loader.collate_fn))):
-            forked.seed("check", seed)
+        with self._forked:
+            self._forked.seed("check", seed)
             made = collated(MicroBatch(0, 0, 0, None), nested.cloned(rows), self._loader.collate_fn)
         made = self._source.finished(made, ("check", seed))
         return Part(loaded(made.data), made.samples)

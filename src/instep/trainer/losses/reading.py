@@ -46,6 +46,9 @@ class Reading(NamedTuple):
             return seen.samples * self.per_sample / self.unit if weighs else 0
         if self.skips_empty and self.kind == graph.DIVIDED:
             count = _unless_empty(count, alike[self.place])
+        return self.in_units(count)
+
+    def in_units(self, count: Count) -> Count:
         if self.unit == 1:
             return count
         return (widened(count) if isinstance(count, torch.Tensor) else count) / self.unit

@@ -81,6 +81,10 @@ class Splitter:
         # A shard's gradient needs the reducer, and fp16's needs its loss scale.
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
+        self._buffers, self._forked = (
+            SavedBuffers.of(self._modules),
+            rng.ForkedRng(engine.world.device),
+        )
         self._statistics = steady.WholeStatistics()
         self._has_units = engine.parts.strategy.replicas == 1
         #: What the loss showed on the two parts, and whether it stated its count.
@@ -204,12 +208,12 @@ class Splitter:
     def _run(
         self, part: Part, noise: bool | None, jitter: int = 0, seed: int = 0, is_whole: bool = False
     ) -> _Result:
-        buffers, forked = SavedBuffers.of(self._modules), rng.ForkedRng(self._engine.world.device)
+        forked = self._forked
         fixed = steady.FixedNoise(bool(noise))
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
-            stack.callback(buffers.restore)
-            modes: list[Any] = [forked, nothing_carried(), OnCollective(self._on_collective)]
+            stack.callback(self._buffers.restore)
+            modes: list[Any] = [forked, nothing_carried()]
             for each in (
                 modes + [steady.Jitter(jitter)] * bool(jitter) + [fixed] * (noise is not None)
             ):
@@ -234,7 +238,7 @@ class Splitter:
             self._engine.model,
             torch.empty(0, device="cpu"),
         )
-        with self._engine.autocast():
+        with self._engine.autocast(), OnCollective(self._on_collective):
             if isinstance(self._loss_fn, GlobalLoss):
                 rows = nested.tensors(self._loss_fn.forward(model, data))
                 flat = torch.cat([_plain(each).view(part.samples, -1) for each in rows], dim=1)
