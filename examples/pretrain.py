@@ -24,7 +24,9 @@ SUFFIXES = (".txt", ".rst", ".md")
 
 def read(path):
     """A file's text in pieces of 50 lines, without blank lines."""
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(
+        path, "rt", encoding="utf-8-sig"
+    ) as file:
         lines = (line.rstrip() + "\n" for line in file if not line.isspace())
         while text := "".join(islice(lines, 50)):
             if "\0" in text:
@@ -84,7 +86,9 @@ def rate_factor(step, steps):
 
 def find_files(folder):
     """Those to train on, and every twentieth to hold out."""
-    files = sorted(p for p in folder.rglob("*") if p.name.removesuffix(".gz").endswith(SUFFIXES))
+    files = sorted(
+        p for p in folder.rglob("*") if p.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+    )
     if len(files) < 2:
         raise SystemExit(f"{folder} needs at least two files that end in {' or '.join(SUFFIXES)}.")
     return [path for index, path in enumerate(files) if index % 20], files[::20]

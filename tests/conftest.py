@@ -1,5 +1,6 @@
 import functools
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -51,6 +52,12 @@ def real_data():
     if "INSTEP_TEST_DATA" not in os.environ:
         pytest.skip("INSTEP_TEST_DATA does not name a folder with MNIST and CIFAR-10")
     return Path(os.environ["INSTEP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
+        pytest.skip("this system allows no mount namespace")
 
 
 def _strays():

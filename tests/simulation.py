@@ -4,6 +4,7 @@ Only the store and the links between workers are replaced, by ones that count. T
 over real loopback connections. A worker's memory and the time on a real network are not simulated.
 """
 
+import os
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from instep.comm.joining.job import host_names
 from instep.comm.joining.master import Retry
 from instep.comm.joining.placement import place
 from instep.comm.joining.rendezvous import meet
+from instep.comm.secret import Secret
 from instep.comm.watchdog import relay
 from instep.comm.watchdog.calls import Calls
 from instep.parallel import tree
@@ -58,7 +60,7 @@ class Store:
     def multi_set(self, keys, values):
         self._count([*keys, *values])
         with self._changed:
-            self._values.update(zip(keys, map(str.encode, values), strict=True))
+            self._values.update(zip(keys, map(os.fsencode, values), strict=True))
             self._changed.notify_all() if keys[0].startswith("watchdog") else None
 
     def set(self, key, value):
@@ -127,7 +129,9 @@ class Worker:
         resources = hardware.Resources(host, host, host, list(range(64)), 32, [])
         info = {"resources": asdict(resources), "device": "cpu", "index": None}
         info |= {"address": network.LOOPBACK, "addresses": []}
-        self.met = meet(store, self.rank, self.job.size, info, place, Retry(120, prints=False))
+        self.met = meet(
+            store, self.rank, self.job.size, info, place, Retry(120, prints=False), Secret(b"a")
+        )
         transport = Transport(self.rank, self.met.shared["hosts"], {"main": self.links})
         self.group = Group(transport, [range(self.job.size)])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import instep
@@ -228,12 +228,13 @@ def test_a_failed_export_is_raised_on_all_and_leaves_the_old_file():
         trainer.export("model.pt")
         return instep.fingerprint(model)
 
-    Path("old.safetensors").write_text("kept")
+    save_file({"kept": torch.ones(1)}, "old.safetensors", {"made": "written by instep"})
+    before = Path("old.safetensors").read_bytes()
     fingerprint, _ = on_all(2, work)
     (model := mlp()).register_buffer("wide", torch.zeros(2, dtype=torch.complex128))
     model.load_state_dict(torch.load("model.pt", mmap=True))
     assert (
-        instep.fingerprint(model) == fingerprint and Path("old.safetensors").read_text() == "kept"
+        instep.fingerprint(model) == fingerprint and Path("old.safetensors").read_bytes() == before
     )
 
 

@@ -121,7 +121,8 @@ def test_results_without_checkpoints_are_not_overwritten(saved):
 
 
 def test_an_attempt_that_never_saved_keeps_its_log(unbroken):
-    Path("run").mkdir()
+    on_all(1, training, 1, exact=True)
+    shutil.rmtree("run/checkpoints")
     Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 9}\n')
     on_all(1, training, exact=True)
     assert rows("run", "metrics-abandoned-1.jsonl") == [{"step": 1, "loss": 9}]

@@ -71,7 +71,7 @@ def test_without_flock_a_killed_job_does_not_block_the_next(unbroken):
 
 def test_a_lease_from_another_host_holds_while_it_is_renewed_and_no_longer(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
-    folder = open_folder(".")
+    folder = open_folder(".").plain
     with mock.patch.object(lease, "_process_table", return_value="another host"):
         far = lease.Lease(folder)
     near, never = lease.Lease(folder), threading.Event()

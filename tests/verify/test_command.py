@@ -2,27 +2,25 @@ from pathlib import Path
 
 import pytest
 
-import instep
-from instep.launcher.worker import Script
-from instep.verify.command import verify
 from tests.jobs.albums import write_clean
 from tests.jobs.samples import write_cifar, write_mnist
-from tests.processes import INSTEP, contents, run, slow, under
+from tests.processes import INSTEP, Running, run, slow
 from tests.test_examples import EXAMPLES, LINES, language_model, write_texts  # noqa: F401
 from tests.verify.scripts import FAULTY, SOUND, script
 
-QUICK = {"in-batch negatives behind dropout", "a teacher", "sampled noise and a regulariser"}
+pytestmark = pytest.mark.usefixtures("namespaces")
+QUICK = {"a teacher"}
 
 
 @pytest.fixture
-def verified(capsys):
+def verified():
     """Whether nothing was found, and the answer on one line."""
 
     def answer(name, *arguments, steps=8):
-        instep.launch(int, workers=1)  # So that its server runs, and can serve here too.
-        target = Script(str(name), tuple(map(str, arguments)), is_module=name == "instep")
-        passed = verify(instep.launcher.function._server, target, 2, steps)
-        return passed, " ".join(capsys.readouterr().out.split())
+        module = ["-m"] * (name == "instep")
+        job = Running(*INSTEP, "verify", "--steps", steps, *module, name, *arguments)
+        job.process.wait()
+        return job.process.returncode == 0, " ".join(job.output.split())
 
     return answer
 
@@ -48,27 +46,6 @@ def test_a_sound_script_gets_none(name, verified):
     assert ("a resume" in checked) == (name != "an unseeded generator"), answer
     untold = ("an unseeded generator", "collectives of its own")
     assert ("two uneven parts" in checked) == (name not in untold), answer
-
-
-@pytest.mark.slow
-def test_the_command_leaves_the_users_files_alone(tmp_path):
-    writing = f"""
-        if world.is_main:
-            torch.save(model.state_dict(), "runs/a/best.pt")
-            torch.save(model.state_dict(), "{tmp_path}/best.pt")
-            open("{tmp_path}/log.txt", "a").write("more")
-        trainer.export("{tmp_path}/exported.pt")
-    """
-    before_init = "open('notes.txt', 'w').write(open('settings/size.txt').read())"
-    Path("script.py").write_text(script(before_init=before_init, after_epoch=writing))
-    Path("settings").mkdir()
-    Path("settings/size.txt").write_text("1")
-    run(*under("instep", 1, "script.py"))
-    Path("settings/size.txt").write_text("2")
-    before = contents(".")
-    assert run(*INSTEP, "verify", "-w", 3, "--steps", 6, "script.py").count("6 steps") == 1
-    after = contents(".")
-    assert {k: v for k, v in after.items() if k in before or "output" not in k.name} == before
 
 
 @pytest.mark.slow

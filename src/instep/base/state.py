@@ -41,8 +41,8 @@ class Restored:
     resized: bool
     #: The own state of every worker that saved, by rank. Only a `Selector` may look at it.
     workers: Sequence[dict[str, Any]]
-    #: The record of the best checkpoint that the run has.
-    best: dict[str, Any] | None
+    #: For each metric, the record of the best checkpoint that the run has.
+    best: Sequence[dict[str, Any]]
 
 
 class Part(Protocol):

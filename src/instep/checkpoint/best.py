@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from instep.base.state import Restored, Snapshot
-from instep.checkpoint.keep import Keep
+from instep.checkpoint.keep import Keep, contest
 from instep.errors import UsageError
 from instep.tensors import shards, weights
 from instep.world import World
@@ -78,6 +78,8 @@ class Best:
             )
 
     def save(self, snapshot: Snapshot) -> None:
+        if self._record:
+            snapshot.manifest["best_so_far"] = self._record
         if self._weights is not None:
             snapshot.manifest["best"], snapshot.shared["evaluated"] = self._record, self._weights
             self._is_saved = True
@@ -86,6 +88,5 @@ class Best:
         restored.shared.pop("evaluated", None)
 
     def load(self, restored: Restored) -> None:
-        best = restored.best or {}
-        if (best.get("metric"), best.get("goal")) == (self._metric, self._goal):
-            self._record = best
+        mine = contest({"metric": self._metric or "", "goal": self._goal})
+        self._record = next((each for each in restored.best if contest(each) == mine), None)

@@ -61,6 +61,11 @@ class Encoder:
             return {"$bytes": base64.b64encode(value).decode()}
         if kind is set and all(map(_is_simple, value)):
             return {"$set": [self._encode(item, path) for item in value]}
+        if shards.is_distributed(value) and type(shards.local(value)) is not torch.Tensor:
+            raise UsageError(
+                f"{self._what} holds shards of a {type(shards.local(value)).__name__}, whose rows "
+                "cannot be saved apart. Use a plain optimizer for a sharded model."
+            )
         is_ordinary = kind in (torch.Tensor, nn.Parameter) or shards.is_distributed(value)
         if is_ordinary and tensor_files.is_storable(value):
             return self._encode_tensor(value, path)
@@ -95,6 +100,8 @@ class Encoder:
             torch.save(value, stream := BytesIO())
             stream.seek(0)
             unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(stream))
+            if not unsafe:  # So that what cannot come back is refused at the first save.
+                load_torch(stream.getvalue(), torch.device("cpu"), self._what)
         except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
             unsafe = f"something that cannot be saved ({error})"
         if unsafe:
@@ -147,17 +154,20 @@ class Stored:
 
 
 def load_torch(data: bytes, device: torch.device, where: str) -> Any:
-    def place(storage: Any, saved_on: str) -> Any:
-        return storage if saved_on == "cpu" else storage.to(device=device)
-
+    # Not a function, which torch refuses for a tensor subclass. The CPU's tensors stay there.
+    places = {
+        f"{kind}:{n}": str(device)
+        for kind in {device.type, "cuda", "xpu", "mps"}
+        for n in range(64)
+    }
     try:
-        return torch.load(BytesIO(data), map_location=place, weights_only=True)
+        return torch.load(BytesIO(data), map_location=places, weights_only=True)
     except torch.OutOfMemoryError:
         raise
     except (pickle.UnpicklingError, RuntimeError, EOFError):
         raise CheckpointError(
             f"{where} holds more than tensors and plain values, so it is refused; none of its "
-            "code has run. instep did not write it: remove that checkpoint."
+            "code has run. If it has the tensors of a library such as torchao, import that first."
         ) from None
 
 

@@ -41,3 +41,8 @@ class Keep:
 
     def pins(self, steps: int) -> bool:
         return self.every is not None and steps % self.every == 0
+
+
+def contest(record: dict[str, Any]) -> tuple[str, str]:
+    """What a checkpoint is the best at. "loss" and "eval/loss" are one metric."""
+    return record["metric"].removeprefix("eval/"), record["goal"]

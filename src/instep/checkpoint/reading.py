@@ -32,6 +32,7 @@ class _Read(NamedTuple):
 class Reader:
     def __init__(self, folder: Folder, manifest: dict[str, Any], where: str) -> None:
         self._folder, self.manifest, self._where = folder, manifest, where
+        self._documents: list[dict[str, Any]] = []
 
     def document(self, file: str) -> dict[str, Any]:
         data = self._folder.read(f"{CHECKPOINTS}/{file}")
@@ -76,15 +77,29 @@ class Reader:
         """A part of the state, whole and on the CPU."""
         return self.fill(state, self.plan(encoding.stored_in(state), near), torch.device("cpu"))
 
-    def verify(self, files: Container[str]) -> None:
-        """Check every piece in those files, with one in memory at a time."""
-        for document in map(self.document, [self.manifest["shared"], *self.manifest["own"]]):
-            for name, entry in document["tensors"].items():
-                for piece in (each for each in entry["pieces"] if each["file"] in files):
+    def verify(
+        self,
+        files: Container[str],
+        keys: Container[str] | None = None,
+        whole: set[Any] | None = None,
+    ) -> None:
+        """Check the pieces in those files, or those with these keys, with one in memory at a time.
+
+        `whole` has the pieces that need no reading, and gains those that were read.
+        """
+        whole = set() if whole is None else whole
+        self._documents = self._documents or list(
+            map(self.document, [self.manifest["shared"], *self.manifest["own"]])
+        )
+        for name, entry in (each for found in self._documents for each in found["tensors"].items()):
+            for piece in (each for each in entry["pieces"] if each["file"] in files):
+                place = piece["file"], piece["key"], piece["xxh128"]
+                if place not in whole and (keys is None or piece["key"] in keys):
                     rows, stored = range(*piece["rows"]), Stored(entry, {"$tensor": name})
                     tensors = _Tensors()
                     tensors.made[stored] = host_memory(*pieces.type_of(stored.type, rows))
                     self._read(piece["file"], [_Read(piece, stored, rows)], tensors)
+                    whole.add(place)
 
     def _read(self, file: str, reads: Sequence[_Read], tensors: "_Tensors") -> None:
         name, stated = f"{CHECKPOINTS}/{file}", self.manifest["files"][file]

@@ -68,7 +68,7 @@ class Resume:
 
     def _require_new(self, damage: Damaged | None) -> None:
         folder = self._folder
-        if self.last_serial:
+        if any(seen.entries or seen.rewinds for seen in self._listings.values()):
             hint = ""
             if damage and damage.args[1] == MISSING and len(self._world.hosts) > 1:
                 hint = " Without a shared disk, a sharded run needs the disks of all its hosts."
@@ -78,7 +78,8 @@ class Resume:
             )
 
         def has_results() -> bool:
-            return any(folder.files.size(name) is not None for name in ("model.pt", "summary.json"))
+            there = [n for n in ("model.pt", "summary.json") if folder.files.size(n) is not None]
+            return any(map(folder.files.is_free, there))
 
         if any(folder.on_writers("resuming", has_results)):
             raise CheckpointError(
@@ -135,9 +136,8 @@ class Resume:
         described = catalog.read_manifest(entry)
         if described["format"] == 1 and contents is None:
             raise Damaged(f"{entry.name}/{format1.FILES[0]}", MISSING)
-        current = listing._replace(rewinds=self.rewinds).current
-        best = catalog.best([each for each in current if each.serial <= entry.serial])
-        return described, best and catalog.manifest(best)["best"], contents
+        bests = catalog.bests(listing._replace(rewinds=self.rewinds), entry)
+        return described, [catalog.manifest(each)["best"] for each in bests], contents
 
     def _fill(self, reader: Reader, restored: Restored) -> None:
         anywhere = {name for writer in self._held for name in self._on_disk(writer)}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from instep.checkpoint import encoding, format1, history
@@ -14,8 +14,8 @@ from instep.checkpoint.reading import Reader
 from instep.device import CPU
 from instep.errors import CheckpointError, UsageError
 from instep.storage import exporting
-from instep.storage.folder import Folder
 from instep.storage.locations import Location, open_folder
+from instep.storage.ownership import OwnedFolder
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,28 @@ class SavedRun:
 
     def write(self, name: str, data: bytes) -> None:
         """Add a file of your own to the run, or replace it whole."""
-        self._folder.write(name, data)
+        self._folder.plain.write(name, data)
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """The oldest first."""
-        catalog = Catalog(self._folder)
+    def checkpoints(self, *, verify: bool = True) -> list[Checkpoint]:
+        """The oldest first. With `verify`, all their files are read, to tell the damaged."""
+        catalog, whole = Catalog(self._folder), set[Any]()
         listing = catalog.list()
-        best = catalog.best(listing.current)
-        return [_describe(catalog, listing, e, e == best) for e in reversed(listing.entries)]
+        best, current, found = catalog.best(listing), set(listing.current), []
+        for entry in reversed(listing.entries):
+            described = _describe(catalog, listing, entry, entry == best, entry in current)
+            try:
+                if verify and described.status != "damaged":
+                    history.whole_files(self._folder, listing, entry, whole)
+            except CheckpointError:
+                described = replace(described, status="damaged")
+            found.append(described)
+        return found
 
     def checkpoint(self, which: Which | Checkpoint = None) -> Checkpoint:
-        entry = self._find(which)
-        return next(each for each in self.checkpoints() if each.path.endswith(f"/{entry.name}"))
+        name = self._find(which).name
+        return next(
+            each for each in self.checkpoints(verify=False) if each.path.endswith(f"/{name}")
+        )
 
     def weights(self, which: Which | Checkpoint = None) -> dict[str, Any]:
         """The model's state dict, whole and on the CPU. For "best", the weights as evaluated."""
@@ -96,7 +106,9 @@ class SavedRun:
     def fork(self, run_dir: Location, which: Which | Checkpoint = None) -> "SavedRun":
         """Make a new run in `run_dir`, which goes on from that checkpoint."""
         entry, new = self._find(which), open_folder(run_dir)
-        if Catalog(new).list().entries or new.read("summary.json"):
+        if Catalog(new).list().entries or (
+            new.size("summary.json") and new.is_free("summary.json")
+        ):
             raise UsageError(f"{new.location} holds a run already. Give a new folder.")
         new.create()
         with _locked(new):
@@ -134,7 +146,7 @@ class SavedRun:
             ) from None
 
 
-def locate(checkpoint: Location, which: Which) -> tuple[Folder, Entry]:
+def locate(checkpoint: Location, which: Which) -> tuple[OwnedFolder, Entry]:
     """From the path of a checkpoint, or of a run and `which` of its own."""
     run, found, name = os.fspath(checkpoint).rstrip("/").rpartition(f"/{CHECKPOINTS}/")
     is_checkpoint = found and "-step-" in name and "/" not in name
@@ -144,7 +156,7 @@ def locate(checkpoint: Location, which: Which) -> tuple[Folder, Entry]:
 
 
 @contextmanager
-def _locked(folder: Folder) -> Iterator[None]:
+def _locked(folder: OwnedFolder) -> Iterator[None]:
     if not (lock := folder.lock()).acquire():
         raise CheckpointError(f"A job is running in {folder.location}. Stop it first.")
     try:
@@ -153,10 +165,12 @@ def _locked(folder: Folder) -> Iterator[None]:
         lock.release()
 
 
-def _describe(catalog: Catalog, listing: Listing, entry: Entry, is_best: bool) -> Checkpoint:
+def _describe(
+    catalog: Catalog, listing: Listing, entry: Entry, is_best: bool, is_current: bool
+) -> Checkpoint:
     found = catalog.manifest(entry)
-    files = [*found.get("files", ()), *(f for f in listing.sizes if f.startswith(f"{entry.name}/"))]
-    status = "current" if entry in listing.current else "abandoned"
+    files = [*found.get("files", ()), *(f"{entry.name}/{each}" for each in format1.FILES)]
+    status = "current" if is_current else "abandoned"
     return Checkpoint(
         catalog.where(entry),
         entry.steps,

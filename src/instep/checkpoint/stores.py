@@ -9,7 +9,7 @@ import torch
 
 from instep.base.state import Part, Selector, Snapshot
 from instep.checkpoint import background
-from instep.checkpoint.catalog import Catalog, name_of
+from instep.checkpoint.catalog import Catalog, Entry, name_of
 from instep.checkpoint.draft import Draft
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.resuming import Resume
@@ -127,16 +127,23 @@ class FolderStore:
         steps, self._serial = snapshot.shared["steps"], self._serial + 1
         described = {"steps": steps, "epoch": snapshot.shared["epoch"]}
         described["disks"] = len(self._folder.disks)
-        snapshot.manifest = described | {"pinned": self._keep.pins(steps)} | snapshot.manifest
+        snapshot.manifest = (
+            described
+            | {"pinned": self._keep.pins(steps), "keep_last": self._keep.last}
+            | snapshot.manifest
+        )
         draft.take(
             world.rank, self._folder.disk, outline is not None, None if wait else self._staging
         )
-        names = name_of(self._serial, steps), new_stem(self._serial, token)
+        names = (
+            Entry(steps, self._serial, name_of(self._serial, steps)),
+            new_stem(self._serial, token),
+        )
         write = partial(self._writer.write, draft, *names)
         if not wait:
             self._job = background.BackgroundJob(write, self._staging.finish)
             return
-        self._staging.release()  # The loop is ending, or has ended.
+        self._staging.release()  # Nothing was copied, since the caller waits.
         with world.group.calls("checkpoint", unlimited=True):
             write()
 
@@ -157,9 +164,7 @@ class FolderStore:
         self._folder.on_writers("resuming", self._folder.logs.download)
         if restored is None:
             return False
-        self._writer.remember(
-            resume.table, restored.manifest.get("files", {}), resume.on_this_disk()
-        )
+        self._writer.remember(resume.table, restored.manifest, resume.on_this_disk())
         for part in parts:
             part.load(restored)
         return True

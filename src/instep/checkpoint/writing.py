@@ -1,16 +1,18 @@
 """Writing format 2. Each worker writes its draft, and the writer of each disk commits them."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
 from instep.checkpoint import manifest, pieces
-from instep.checkpoint.catalog import DATA, Catalog
+from instep.checkpoint.catalog import DATA, Catalog, Entry
 from instep.checkpoint.draft import OWN, SHARED, Draft, Rows, Table
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.manifest import CHECKPOINTS, checksum
 from instep.checkpoint.pieces import Piece, Place
+from instep.checkpoint.reading import Reader
 from instep.comm.collectives.failures import each_on_its_own
 from instep.comm.collectives.group import Group
 from instep.errors import CheckpointError, UsageError
@@ -26,6 +28,7 @@ Files = dict[str, dict[str, Any]]
 _CALL = "checkpoint"
 # The timeline has every worker's report up to this many, and beyond that the busiest workers'.
 _MOST_REPORTS = 64
+_READ_AGAIN_BYTES = 2 << 30
 
 
 class _Task(NamedTuple):
@@ -56,10 +59,14 @@ class Writer:
         #: On a disk's writer: the last checkpoint's pieces there, and its files.
         self._places: dict[str, Place] = {}
         self._files: Files = {}
+        self._last: dict[str, Any] = {}
+        #: When each of those files was last read and found whole, by the count of saves.
+        self._read_at: dict[str, int] = {}
+        self._saves = 0
 
-    def remember(self, table: Table, files: Files, on_this_disk: set[str]) -> None:
+    def remember(self, table: Table, described: dict[str, Any], on_this_disk: set[str]) -> None:
         """The checkpoint that was resumed from, whose unchanged tensors need no writing."""
-        self._files = files
+        self._files, self._last = described.get("files", {}), described
         for entry in table.values():
             whole = TensorType(tensor_files.DTYPES[entry["dtype"]], tuple(entry["shape"]))
             for piece in (each for each in entry["pieces"] if each["file"] in on_this_disk):
@@ -67,15 +74,24 @@ class Writer:
                 place = Place(piece["file"], piece["key"])
                 self._places[pieces.identity(piece["xxh128"], type_)] = place
 
-    def write(self, draft: Draft, name: str, stem: str) -> None:
-        """Every worker must call it. `stem` begins the names of the new files."""
-        folder, on_disk = self._folder, self._group.among(self._folder.disk)
+    def write(self, draft: Draft, entry: Entry, stem: str) -> None:
+        """Every worker must call it. `stem` begins the names of the new files.
+
+        1. Each worker hashes its pieces, and its disk's writer says which are not there yet.
+        2. Each writes those, and its own document.
+        3. The writers add the manifest, which commits the checkpoint, and then prune.
+        """
+        folder, on_disk, name = self._folder, self._group.among(self._folder.disk), entry.name
         listed, present = self._on_all(lambda: self._list(draft))
         places: dict[str, Place] = {}
         by_rank: dict[int, _Written] = {}
 
         def lay_out(by_worker: list[list[Piece]]) -> list[_Task]:
             theirs = dict(zip(folder.disk, by_worker, strict=True))
+            for file in self._damaged(
+                {p.identity: p.nbytes for each in by_worker for p in each}, present
+            ):
+                del present[file]
             found, new = pieces.lay_out(theirs, self._places, present, stem)
             places.update(found)
             own = [{piece.identity: found[piece.identity] for piece in each} for each in by_worker]
@@ -100,7 +116,31 @@ class Writer:
             raise
         self._places, self._files = places, _files_of(written)
         # Only now that every disk has this one.
-        self._on_writers(lambda: self._catalog.prune(self._keep))
+        self._on_writers(lambda: self._catalog.prune(self._keep, entry))
+
+    def _damaged(self, wanted: dict[str, int], present: dict[str, int]) -> list[str]:
+        """Of the files that this save would use again, those that no longer hold their pieces.
+
+        A large frozen model's are read in turn, the one that has waited longest first.
+        """
+        reused: dict[str, dict[str, int]] = defaultdict(dict)
+        for identity, size in wanted.items():
+            if (place := self._places.get(identity)) and place.file in present:
+                reused[place.file][place.key] = size
+        self._saves, damaged = self._saves + 1, []
+        self._read_at = {file: self._read_at.get(file, 0) for file in reused}
+        reader, room = (
+            Reader(self._folder.files, self._last, self._folder.location),
+            _READ_AGAIN_BYTES,
+        )
+        for file in sorted(reused, key=self._read_at.__getitem__):
+            if room > 0:
+                room, self._read_at[file] = room - sum(reused[file].values()), self._saves
+                try:
+                    reader.verify([file], reused[file])
+                except CheckpointError:
+                    damaged.append(file)
+        return damaged
 
     def _on_all(self, action: Callable[[], T]) -> T:
         return each_on_its_own(self._group, _CALL, action)
@@ -134,7 +174,7 @@ class Writer:
         present = {}
         if self._folder.is_writer:
             self._folder.verify_lock()
-            sizes = self._catalog.data_sizes()
+            sizes = self._catalog.data_sizes(self._files)
             present = {
                 f: sizes[f] for f, was in self._files.items() if sizes.get(f) == was["bytes"]
             }
@@ -187,7 +227,7 @@ class Writer:
         folder, document = self._folder, f"{stem}-shared.json"
         files = _files_of(written)
         files[document] = self._write_document(document, shared)
-        sizes = self._catalog.data_sizes()
+        sizes = self._catalog.data_sizes(files)
         for rank in folder.disk:
             if lost := [f for f in written[rank].files if sizes.get(f) != files[f]["bytes"]]:
                 raise CheckpointError(
@@ -198,8 +238,10 @@ class Writer:
         folder.upload_logs()
         folder.verify_lock()
         own = [each.own_document for each in written]
-        data = manifest.encode({**described, "shared": document, "own": own, "files": files})
-        folder.files.add_folder(f"{CHECKPOINTS}/{name}", manifest.NAME, data)
+        whole = {**described, "shared": document, "own": own, "files": files}
+        # From here on the checkpoint counts.
+        folder.files.add_folder(f"{CHECKPOINTS}/{name}", manifest.NAME, manifest.encode(whole))
+        self._last = whole
         reports: list[dict[str, Any]] = [
             each.report | {"rank": rank} for rank, each in enumerate(written)
         ]

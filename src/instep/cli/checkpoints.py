@@ -13,10 +13,11 @@ _WHICH = 'A step, "best", or a name from `instep checkpoints`.  [default: the ne
 
 @click.command()
 @click.argument("run_dir")
-def checkpoints(run_dir: str) -> None:
+@option("--quick", bool, None, "Do not read their files, and so miss most damage.")
+def checkpoints(run_dir: str, quick: bool) -> None:
     """List the checkpoints of the run in RUN_DIR, a folder or a URL."""
     run = instep.SavedRun(run_dir)
-    if not (found := run.checkpoints()):
+    if not (found := run.checkpoints(verify=not quick)):
         raise instep.UsageError(f"{run.location} has no checkpoint.")
     print(f"{'step':>9}  {'workers':>7}  {'MB':>9}  {'saved':<19}  name")
     for each in found:
@@ -26,7 +27,7 @@ def checkpoints(run_dir: str) -> None:
 
 
 def _remark(checkpoint: Any) -> str:
-    if best := checkpoint.best:
+    if (best := checkpoint.best) and checkpoint.status != "damaged":
         return f"  best: {best['metric']!r} is {best['value']:.6g} at step {best['steps']}"
     return "" if checkpoint.status == "current" else f"  {checkpoint.status}"
 

@@ -16,6 +16,7 @@ from instep.launcher.function import pickled
 from instep.launcher.limits import check_room
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
+from instep.launcher.worker import Script
 from instep.topology import hardware
 from instep.topology.launchers import by_launcher, detect, platform_of, refuse_unused_allocation
 from instep.topology.platforms import Platform
@@ -87,8 +88,10 @@ def make_plan(
     one_task_a_host = outer.launcher == "srun" and outer.local_size == 1
     if platform:
         return _on_platform(flags, platform, given, master, default)
-    if one_task_a_host and outer.size > 1 and least <= outer.size <= most and flags.count:
-        # `srun --ntasks-per-node=1 instep run -n N -w W`: a launcher on each host.
+    if one_task_a_host and not given and env.get("SLURM_STEP_NUM_NODES") == str(outer.size):
+        least = most = outer.size
+    if one_task_a_host and outer.size > 1 and least <= outer.size <= most:
+        # `srun --ntasks-per-node=1 instep run`: a launcher on each host.
         index = outer.rank if index is None else index
         if master is None and outer.master:
             master = outer.master._replace(host=network.slurm_address(outer.master.host))
@@ -153,7 +156,7 @@ def _check_against_launcher(
 ) -> None:
     name = {"openmpi": "mpirun", "mpich": "mpirun", "env": "The launcher"}.get(launcher, launcher)
     clashes = {
-        "-g" if flags.gpus else "-w": flags.count not in (None, local_size or flags.count),
+        "-g" if flags.gpus else "-w": flags.count not in (None, local_size or int(size == 1)),
         "-n": flags.nodes is not None and hosts * (local_size or size // hosts) != size,
         "-nr": flags.node_rank is not None,
         "--master": flags.master is not None,
@@ -179,7 +182,7 @@ def start(
         target()
         return
     check_room(plan.workers)
-    with closing(Server()) as server:
+    with closing(Server(not isinstance(target, Script) or target.imports_torch_first())) as server:
         plan = make_plan(flags, os.environ, lambda: (device != "cpu" and server.count_gpus()) or 1)
         assert plan is not None
         if (flags.gpus or device in ("cuda", "xpu")) and (

@@ -24,6 +24,7 @@ from instep.launcher.server import Server
 from instep.launcher.worker import Script
 from instep.topology.launchers import by_launcher
 from instep.verify import command as verifying
+from instep.verify.sandbox import Scratch
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -45,17 +46,35 @@ def run(launch: LaunchFlags, is_module: bool, script: str, arguments: tuple[str,
 @instep.command(context_settings={"allow_interspersed_args": False})
 @option("-w --workers", POSITIVE, "N", "The workers to compare with one.  [default: 2]", default=2)
 @option("--steps", click.IntRange(min=2), "S", "The steps of each run.  [default: 8]", default=8)
+@option("--unprotected", bool, None, "Where the files cannot be protected, run without asking.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
 def verify(
-    workers: int, steps: int, is_module: bool, script: str, arguments: tuple[str, ...]
+    workers: int,
+    steps: int,
+    unprotected: bool,
+    is_module: bool,
+    script: str,
+    arguments: tuple[str, ...],
 ) -> None:
     """Say whether splitting SCRIPT, or stopping and resuming it, changes what it computes."""
     target = _script(script, arguments, is_module)
     check_room(workers)
-    with closing(Server()) as server:
-        sys.exit(0 if verifying.verify(server, target, workers, steps) else 1)
+    with closing(Scratch()) as scratch:
+        if not scratch.confine() and not unprotected:
+            _ask_to_run_unprotected()
+        with closing(Server(warm=target.imports_torch_first())) as server:
+            sys.exit(0 if verifying.verify(server, target, scratch, workers, steps) else 1)
+
+
+def _ask_to_run_unprotected() -> None:
+    risk = (
+        "This system allows no mount namespace, so verify cannot protect your files: the script "
+        "will run several times, and what it writes, renames or removes will be real."
+    )
+    if not (sys.stdin.isatty() and click.confirm(f"{risk} Run it?", err=True)):
+        raise UsageError(f"{risk} To run it all the same, pass --unprotected.")
 
 
 def _script(script: str, arguments: tuple[str, ...], is_module: bool) -> Script:

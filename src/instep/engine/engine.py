@@ -124,9 +124,9 @@ class Engine:
         with OpenPass(self.parts, batch, optimizer, loss_fn) as this:
             if batch is not micro_batches:
                 this.load(micro_batches)
-            loss = this.loss_for(loss_fn)
+            runner = this.begin_running(loss_fn)
             for micro_batch, accumulator in this.micro_batches:
-                this.add_values(loss.backward(micro_batch, accumulator))
+                this.add_values(runner.run(micro_batch, accumulator))
         return this.loss
 
     def open_pass(self, count: int, *, optimizer: Chosen = None) -> OpenPass:

@@ -38,7 +38,7 @@ class Interpreted:
 
     function: LossFunction
     #: Takes the micro-batch and its loss, and returns a `Mean` or a `Sum`.
-    state: Callable[[MicroBatch, Any], Any]
+    interpret: Callable[[MicroBatch, Any], Any]
     #: It reads the loss's autograd graph.
     reads_graph: bool = False
 
@@ -50,8 +50,8 @@ class Loss(Protocol):
     def begin(self, this: Pass) -> None:
         """Every worker calls it before the micro-batches, so it may look at all of them."""
 
-    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
-        """Add a micro-batch's gradient, and return its values.
+    def run(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
+        """Run a micro-batch forward and backward, add its gradient, and return its values.
 
         Whatever may draw random numbers comes after `Pass.enter`.
         """
@@ -80,15 +80,15 @@ class EagerLoss:
 
     def begin(self, this: Pass) -> None:
         self._pass = this
-        self._state: Any = None
+        self._interpret: Any = None
         function: Any = this.loss_fn
         reads_graph = False
         if type(function) is Interpreted:
-            self._state, reads_graph = function.state, function.reads_graph
+            self._interpret, reads_graph = function.interpret, function.reads_graph
             function = function.function
         self._function = self._compiler(function, reads_graph) if self._compiler else function
 
-    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
+    def run(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         if not micro_batch.samples:
             return {}
         self._pass.enter(micro_batch)
@@ -99,9 +99,9 @@ class EagerLoss:
     def _forward(self, micro_batch: MicroBatch, on_host: bool = True) -> Forward:
         with self._precision.autocast():
             returned = call(self._function, self._trained.model, micro_batch)
-        state = self._state and partial(self._state, micro_batch)
+        interpret = self._interpret and partial(self._interpret, micro_batch)
         samples = None if self._pass.batch.cut == "script" else micro_batch.samples
-        return read_forward(stated(returned, state), samples, self._pass, on_host)
+        return read_forward(stated(returned, interpret), samples, self._pass, on_host)
 
 
 class ReplayedLoss(EagerLoss):
@@ -111,10 +111,10 @@ class ReplayedLoss(EagerLoss):
         super().__init__(trained, precision, None)
         self._replayer = replayer
 
-    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
+    def run(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         this = self._pass
         if not micro_batch.samples or this.exchanges:
-            return super().backward(micro_batch, into)
+            return super().run(micro_batch, into)
         # What a replay holds as constants.
         kind = this.loss_fn, this.divisor, micro_batch.samples
         seed, run = partial(this.enter, micro_batch), partial(self._differentiate, micro_batch)
@@ -149,18 +149,18 @@ def call(function: LossFunction, model: nn.Module, micro_batch: MicroBatch) -> A
         raise
 
 
-def stated(returned: Any, state: Callable[[Any], Any] | None = None) -> dict[Any, Any]:
+def stated(returned: Any, interpret: Callable[[Any], Any] | None = None) -> dict[Any, Any]:
     """What `loss_fn` returned, as a dict whose "loss" is a `Mean` or a `Sum`."""
     values = as_dict("loss_fn", returned)
     if not isinstance(loss := values["loss"], Mean | Sum):
-        if state is None:
+        if interpret is None:
             raise UsageError(
                 f"loss_fn returned a bare {type(loss).__name__}, which does not say how the "
                 "micro-batches' losses add up. Return instep.Mean(loss, count) with the number of "
                 "samples or tokens that it is a mean of, or instep.Sum(loss). For a loss that "
                 "couples samples, use instep.GlobalLoss."
             )
-        values["loss"] = state(loss)
+        values["loss"] = interpret(loss)
     return values
 
 

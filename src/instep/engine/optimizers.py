@@ -27,6 +27,7 @@ class Optimizers:
         skip: DeviceSkip,
         step: Callable[[Optimizer], object],
     ) -> None:
+        #: `step` is `optimizer.step()`, or for plain SGD its kernels alone: see speedups/sgd.py.
         self._skip, self._step = skip, step
         self._model, self._optimizers, self._strategy = model, optimizers, strategy
         self._model_parameters = list(model.parameters())

@@ -77,8 +77,8 @@ class OpenPass:
                 this.seed(*this.id, each.number, "load")
             this.batch.micro_batches[place] = each._replace(data=micro_batches[each.number])
 
-    def loss_for(self, loss_fn: LossFunction) -> losses.Loss:
-        """What runs `loss_fn` forward and backward on a micro-batch."""
+    def begin_running(self, loss_fn: LossFunction) -> losses.Loss:
+        """Start the hooks, and return what runs `loss_fn` forward and backward."""
         self._begin_hooks()
         loss = self._setup.loss_for(loss_fn)
         loss.begin(self._this)
@@ -157,8 +157,8 @@ class OpenPass:
         if outcome.may_have_gradient:
             self._setup.reducer.set_gradients(outcome.scale)
         can_skip = partial(parts.optimizers.can_skip_on_device, self._choice)
-        parts.reporter.report(outcome, this.id, parts.position.current_step, can_skip)
         parts.optimizers.gradient_ready(self._choice, outcome.applies)
+        parts.reporter.report(outcome, this.id, parts.position.current_step, can_skip)
         parts.position.count_pass()
         self.loss = outcome.loss_as(self._setup.dtype, parts.world.device)
 

@@ -12,7 +12,7 @@ from instep.engine.hooks import Pass
 from instep.engine.outcome import DeviceOutcome, HostOutcome, Outcome, Weights
 from instep.engine.position import Position
 from instep.engine.precision import Precision
-from instep.errors import NonFiniteError, UsageError
+from instep.errors import NonFiniteError
 from instep.parallel.reducer import PassId, PendingSums, Reduced
 from instep.parallel.strategy import Strategy
 from instep.world import World
@@ -80,7 +80,7 @@ class Reporter:
         made = "no update was made" if was_skipped else made
         self._check_finite(outcome, pass_id, step, f"{made}. A GPU reports that a step later")
         if not outcome.count and not was_skipped:
-            raise UsageError(
+            raise NonFiniteError(
                 f"Step {step} had nothing to average, which a GPU reports a step later, so the "
                 f"optimizer was given a gradient of zeros; {made}. Pass fused=True to the "
                 'optimizer, or on_nonfinite="skip", and such a step is skipped.'

@@ -34,7 +34,7 @@ def load_state_dict(parts: Parts, state: dict[str, Any]) -> None:
     manifest, shared, workers = state["manifest"], state["shared"], state["workers"]
     resized = len(workers) != world.size
     own = dict(workers[0 if resized else world.rank])
-    restored = Restored("the state", "the state", manifest, shared, own, resized, workers, None)
+    restored = Restored("the state", "the state", manifest, shared, own, resized, workers, ())
     parts.select(restored)
     parts.select_replica(restored)
     if "model" in shared:

@@ -102,7 +102,7 @@ class TwoPassLoss:
         self._row_gradients = {n: [next(gradients) for _ in leaves[n]] for n in own}
         self._parameter_gradients = list(gradients)
 
-    def backward(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
+    def run(self, micro_batch: MicroBatch, into: Accumulator) -> means.Values:
         # The loss, and the gradient of a parameter that it uses itself, count once.
         is_first = micro_batch.number == self._pass.first
         if is_first:

@@ -12,10 +12,15 @@ from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
-from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+    _NodeDesc,
+    _RendezvousState,
+    create_handler,
+)
 
 from instep.comm import network
 from instep.comm.joining.master import Retry, serve, wait_for_master
+from instep.comm.plain_data import load_plain_data
 from instep.errors import JobFailed, WorkerError, notice
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
@@ -28,6 +33,25 @@ _TIMING: dict[str, Any] = {"join_timeout": _JOIN_SECONDS, "last_call_timeout": 2
 _TIMING |= {"keep_alive_interval": 1, "keep_alive_max_attempt": 4}
 # How long workers get to save when the job is about to change size.
 _SAVE_SECONDS = 120
+
+
+class _Backend(C10dRendezvousBackend):
+    """torch unpickles the list of hosts, which anyone who reaches the store can write."""
+
+    def get_state(self) -> Any:
+        return _checked(super().get_state())
+
+    def set_state(self, state: bytes, token: Any = None) -> Any:
+        return _checked(super().set_state(state, token))
+
+
+def _checked(found: Any) -> Any:
+    try:
+        if found:
+            load_plain_data(found[0], (_RendezvousState, _NodeDesc))
+    except Exception:  # A pickle can raise anything.
+        raise rendezvous.RendezvousStateError from None
+    return found
 
 
 class _Agent(api.SimpleElasticAgent):
@@ -103,6 +127,8 @@ def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
             return Outcome(0)
         except rendezvous.RendezvousTimeoutError:
             problem = f"Fewer than {plan.hosts} hosts came within {_JOIN_SECONDS} s."
+        except rendezvous.RendezvousStateError:
+            problem = "A stranger has written to the job's list of hosts. Start the hosts again."
         except (rendezvous.RendezvousError, DistError):
             problem = (
                 f"The host at {plan.master}, which keeps the list of hosts, is gone, and the job "
@@ -133,7 +159,7 @@ def _run_agent(
     parameters = rendezvous.RendezvousParameters(
         "c10d", str(master), "instep", plan.hosts, plan.most_hosts, own_address, **_TIMING
     )
-    handler = create_handler(at, C10dRendezvousBackend(at, "instep"), parameters)
+    handler = create_handler(at, _Backend(at, "instep"), parameters)
     options: dict[str, Any] = {"max_restarts": plan.max_restarts, "monitor_interval": 0.01}
     spec = api.WorkerSpec("worker", plan.workers, handler, entrypoint="instep", **options)
     agent = _Agent(spec, server, target, master, signals)

@@ -25,7 +25,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PRELOADED = ("torch", "torch._dynamo", "instep.trainer.trainer", "instep.launcher.worker")
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from instep.launcher.server import serve; serve(int(sys.argv[1]))()"
+    "from instep.launcher.server import serve; serve(int(sys.argv[1]), *sys.argv[3:])()"
 )
 # OpenMP reads this as torch is imported. By default its idle threads spin for milliseconds, which
 # keeps the thread that they wait for off a core that another program shares.
@@ -39,7 +39,9 @@ def signal_name(number: int) -> str:
 class Server:
     """The launcher's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, warm: bool = True) -> None:
+        """Unless it is `warm`, each worker imports torch itself."""
+        self._warm = warm
         self._start()
 
     def _start(self) -> None:
@@ -47,9 +49,10 @@ class Server:
         # `python -m` puts the current folder first, which a script's own path would not have.
         paths = json.dumps(sys.path[sys.path[0] in ("", os.getcwd()) :])
         defaults = {} if "OMP_WAIT_POLICY" in os.environ else _SHORT_SPIN
+        preloaded = _PRELOADED if self._warm else ()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), paths],
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), paths, *preloaded],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env={**defaults, **os.environ},
@@ -106,12 +109,12 @@ class Server:
             self._process.wait()
 
 
-def serve(descriptor: int) -> Callable[[], None]:
+def serve(descriptor: int, *preloaded: str) -> Callable[[], None]:
     """The server's end. It returns only in a forked process, with what that one is to run."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # Slurm signals every process of a job.
     gc.disable()
-    for name in _PRELOADED:
+    for name in preloaded:
         import_module(name)
     # Frozen objects are never traversed, so the workers keep sharing their pages.
     gc.freeze()
@@ -133,7 +136,7 @@ def serve(descriptor: int) -> Callable[[], None]:
             _, files, _, _ = socket.recv_fds(launcher, 1, 16)
             task = connection.recv()
             if task is None:
-                connection.send(_in_a_fork(import_module("instep.device").count))
+                connection.send(_in_a_fork(lambda: import_module("instep.device").count()))
                 continue
             allow_descriptors(len(children))
             try:

@@ -1,5 +1,6 @@
 """What runs in the processes that the server forks."""
 
+import ast
 import atexit
 import ctypes
 import gc
@@ -42,6 +43,23 @@ class Script:
     arguments: tuple[str, ...]
     is_module: bool = False
 
+    def imports_torch_first(self) -> bool:
+        """Whether none of the user's code runs before torch loads, and reads its variables."""
+        path = Path(f"{self.name.replace('.', '/')}.py" if self.is_module else self.name)
+        with suppress(OSError, SyntaxError, ValueError):
+            for statement in ast.parse(path.read_bytes()).body:
+                match statement:
+                    case ast.Expr(ast.Constant()):
+                        continue
+                    case ast.Import([ast.alias(name), *_]) | ast.ImportFrom(str(name), level=0):
+                        package = name.partition(".")[0]
+                        if package.startswith("torch"):
+                            return True
+                        if not any((path.parent / f"{package}{e}").exists() for e in ("", ".py")):
+                            continue
+                break
+        return False
+
     def __call__(self) -> None:
         sys.argv = [self.name, *self.arguments]
         if self.is_module:
@@ -73,8 +91,9 @@ class Worker:
         os.environ.update(self.environment)
         sys.path[:] = self.path or sys.path
         # Else every worker and every attempt would go on from the server's generators.
-        sys.modules["torch"].default_generator.seed()
-        sys.modules["numpy"].random.seed()
+        if "torch" in sys.modules:
+            sys.modules["torch"].default_generator.seed()
+            sys.modules["numpy"].random.seed()
         for file in (reports, *debugging):
             os.set_inheritable(file, False)
         if "PYTHONBREAKPOINT" not in os.environ:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, TextIO
 
 from instep.comm import network
+from instep.comm.secret import VARIABLE
 from instep.errors import InstepError, JobFailed, UsageError, WorkerError
 from instep.launcher.server import Server, kill_with_children, signal_name
 from instep.launcher.worker import Failure, Worker
@@ -22,6 +24,7 @@ from instep.topology.variables import Address
 STOPPED = (130, 143)
 # After one worker has failed, how long the others get to report and clean up.
 _GRACE_SECONDS = 3.0
+_SECRET = secrets.token_hex()
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Placement(NamedTuple):
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "INSTEP_ATTEMPT": self.attempt,
         }
-        defaults = {}
+        defaults = {VARIABLE: _SECRET} if len(self.ranks) == self.size else {}
         if network.is_loopback(self.master.host) and len(self.ranks) == self.size:
             defaults["GLOO_SOCKET_IFNAME"] = network.interface_of(network.LOOPBACK)
         return {**defaults, **os.environ, **{name: str(value) for name, value in values.items()}}

@@ -25,8 +25,9 @@ def write(locations: Sequence[Location]) -> str:
     whole = [os.path.realpath(f.location) if f.is_local else f"/{f.location}" for f in folders]
     above = os.path.commonpath([os.path.dirname(each) for each in whole])
     runs = [read(f, os.path.relpath(w, above)) for f, w in zip(folders, whole, strict=True)]
-    folders[0].write("report.html", render(runs).encode(errors="replace"))
-    return f"{os.fspath(locations[0]).rstrip('/')}/report.html"
+    name = folders[0].free_name("report.html")
+    folders[0].write(name, render(runs).encode(errors="replace"))
+    return f"{os.fspath(locations[0]).rstrip('/')}/{name}"
 
 
 def render(runs: Sequence[Record]) -> str:

@@ -58,6 +58,19 @@ class Client:
         return result
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the store has refused the keys, for which only s3fs raises `PermissionError`."""
+    status = getattr(error, "code", None) or getattr(error, "status_code", None)
+    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    cause = error.__cause__
+    return (
+        isinstance(error, PermissionError)
+        or status in (401, 403)
+        or is_forbidden
+        or bool(cause and is_refusal(cause))
+    )
+
+
 def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:
         process.kill()
@@ -87,7 +100,6 @@ def _outcome(store: Any, method: str, arguments: Any, options: Any) -> tuple[Any
     try:
         return getattr(store, method)(*arguments, **options), None
     except Exception as error:  # As one of Python's own, since the client's may not unpickle.
-        kind = next(
-            (k for k in (FileNotFoundError, PermissionError) if isinstance(error, k)), OSError
-        )
+        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+        kind = PermissionError if is_refusal(error) else kind
         return None, kind(str(error) or type(error).__name__)

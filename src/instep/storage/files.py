@@ -19,6 +19,7 @@ _REMEDIES = {
     errno.ENOENT: "Its folder has been deleted or moved.",
     errno.ENOTDIR: "A part of that path is a file, and not a folder.",
     errno.EEXIST: "A file is there, where a folder must be.",
+    errno.ENOSYS: "A mount that cannot rename, as Mountpoint for S3, holds no run. Give its URL.",
     errno.ENAMETOOLONG: "Choose a shorter one.",
 }
 
@@ -53,7 +54,7 @@ def sync_folder(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """What the block writes replaces the file at once, and only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.instep-partial")
     with writing(path):
         try:
             with partial.open("wb") as file:

@@ -44,9 +44,17 @@ class Lease:
         self._folder, self._me = folder, _process(os.getpid())
         self._released: threading.Event | None = None
         self._turn = threading.Lock()
+        #: For good: a lease that is missing was released by the job that took it over.
+        self._is_lost = False
 
     def acquire(self) -> bool:
+        self.verify()
         first = self._read()
+        if "holder" not in first and self._folder.size(_NAME):
+            raise CheckpointError(
+                f"{self._folder.location}/{_NAME} is a file that instep did not write, so it is "
+                "not replaced. Move or delete it, or give another folder."
+            )
         holder = first.get("holder")
         if holder and holder != self._me:
             is_near = holder[0] == _process_table()
@@ -61,11 +69,17 @@ class Lease:
         if self._released is None:
             self._released = threading.Event()
             arguments = weakref.ref(self), self._released
-            threading.Thread(target=_keep, args=arguments, name="instep-lease", daemon=True).start()
+            with suppress(RuntimeError):  # Python 3.12 starts no thread for a save at exit.
+                threading.Thread(
+                    target=_keep, args=arguments, name="instep-lease", daemon=True
+                ).start()
         return True
 
     def verify(self) -> None:
-        if self._released is not None and self._read().get("holder", self._me) != self._me:
+        self._is_lost = self._is_lost or (
+            self._released is not None and self._read().get("holder") != self._me
+        )
+        if self._is_lost:
             raise CheckpointError(
                 f"Another job has taken over {self._folder.location}, so this one writes no more "
                 "there. Give each job a folder of its own."

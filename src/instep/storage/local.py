@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -18,8 +19,9 @@ from instep.storage.lease import Lease
 
 # The loader processes of a job that was just killed may hold its lock a moment longer.
 _LOCK_SECONDS = 2
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_HIDDEN = ".partial"
+# The last is the kernel's own ENOTSUPP, which Cray's DVS lets out.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
+_HIDDEN = ".instep-partial"
 
 # One lock for the process, so that a notebook can make its trainer again.
 _locks: WeakValueDictionary[str, "_Flock"] = WeakValueDictionary()
@@ -102,8 +104,11 @@ class LocalFolder:
                     path.unlink()
                     continue
                 # Renamed first, so that it is never seen half deleted.
-                shutil.rmtree(path.with_name(_HIDDEN), ignore_errors=True)
-                shutil.rmtree(path.rename(path.with_name(_HIDDEN)), ignore_errors=True)
+                # Under a name of its own, since NFS keeps a file that is still open in its folder.
+                for old in path.parent.glob(f"{_HIDDEN}-*"):
+                    shutil.rmtree(old, ignore_errors=True)
+                hidden = path.with_name(f"{_HIDDEN}-{secrets.token_hex(4)}")
+                shutil.rmtree(path.rename(hidden), ignore_errors=True)
 
     def lock(self) -> Lock:
         return _locks.setdefault(os.path.realpath(self._path), _Flock(self, self._path / ".lock"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from instep.errors import UsageError
 from instep.storage.folder import Folder
 from instep.storage.local import LocalFolder
+from instep.storage.ownership import OwnedFolder
 
 Location = str | os.PathLike[str]
 
@@ -17,12 +18,15 @@ _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+):/{1,2}(.*)", re.S)
 _PATIENCE_SECONDS = 30
 
 
-def open_folder(location: Location, timeout: float | None = None) -> Folder:
+def open_folder(location: Location, timeout: float | None = None) -> OwnedFolder:
     """This makes nothing, but it fails if the store or its bucket is not there.
 
     A running job gives its `timeout`, and may then use the folder beside the training.
     """
-    text = os.fspath(location)
+    return OwnedFolder(_plain_folder(os.fspath(location), timeout))
+
+
+def _plain_folder(text: str, timeout: float | None) -> Folder:
     if "::" in text.partition("://")[0] and "://" in text:
         raise UsageError(f"{text} chains file systems, and a cache would hide what others write.")
     if (url := _URL.fullmatch(text)) is None:

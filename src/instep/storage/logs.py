@@ -10,7 +10,7 @@ from pathlib import Path
 
 from instep.errors import CheckpointError
 from instep.storage import files
-from instep.storage.folder import Folder
+from instep.storage.ownership import OwnedFolder
 
 METRICS, TIMELINE = "metrics.jsonl", "timeline.jsonl"
 _UPLOAD_SECONDS = 60
@@ -29,7 +29,7 @@ def length_before(log: bytes | mmap.mmap, step: int) -> int:
 
 
 class Logs:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: OwnedFolder) -> None:
         self._folder = folder
         self._copy = None if folder.is_local else tempfile.TemporaryDirectory(prefix="instep-")
         self.path = Path(self._copy.name if self._copy else folder.location)
@@ -57,8 +57,12 @@ class Logs:
         with self._turn:
             for path in sorted(self.path.rglob("[!.]*")):
                 if path.is_file() and self._uploaded.get(path) != (stamp := _stamp(path)):
+                    name = path.relative_to(self.path).as_posix()
                     self._folder.lock().verify()
-                    self._folder.write(path.relative_to(self.path).as_posix(), path.read_bytes())
+                    # TensorBoard's files have names of their own, and grow.
+                    (self._folder.plain if "/" in name else self._folder).write(
+                        name, path.read_bytes()
+                    )
                     self._uploaded[path] = stamp
             self._due = time.monotonic() + _UPLOAD_SECONDS
 

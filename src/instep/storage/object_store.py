@@ -12,8 +12,9 @@ from typing import IO, Any, TypeVar
 import fsspec
 
 from instep.errors import CheckpointError, UsageError, notice
+from instep.extras import require_recent
 from instep.storage import files
-from instep.storage.client import Client
+from instep.storage.client import Client, is_refusal
 from instep.storage.folder import Data, Lock, Span
 from instep.storage.lease import Lease
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 #: The stores that have buckets and no folders, with the extra that installs each.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+_PACKAGES = {"s3": "s3fs", "gcs": "gcsfs", "azure": "adlfs"}
 _LONGEST_PAUSE = 8.0
 _LARGEST_GAP = 1 << 16
 
@@ -32,6 +34,7 @@ class ObjectFolder:
 
     def __init__(self, url: str, patience: float, beside_training: bool) -> None:
         self.location, protocol = url.rstrip("/"), url.partition("://")[0]
+        require_recent(_PACKAGES.get(_EXTRAS.get(protocol, ""), "fsspec"))
         try:
             self._store, root = fsspec.core.url_to_fs(self.location, use_listings_cache=False)
         except ImportError as error:
@@ -61,8 +64,10 @@ class ObjectFolder:
             raise CheckpointError(
                 f"{self.location} is in the bucket {bucket!r}, which does not exist. Make it first."
             ) from None
-        except PermissionError:  # Keys may be limited to a prefix. The next request will tell.
-            pass
+        except Exception as error:
+            # Keys may be limited to a prefix. The next request will tell.
+            if not is_refusal(error):
+                raise
 
     def _request(self, verb: str, name: str, request: Callable[[], T]) -> T:
         began, pause, has_told = time.monotonic(), 0.25, False
@@ -74,7 +79,7 @@ class ObjectFolder:
                 raise
             except Exception as error:  # Each store's client has classes of its own.
                 waited = time.monotonic() - began
-                if isinstance(error, PermissionError) or waited >= self._patience:
+                if is_refusal(error) or waited >= self._patience:
                     raise self._error(verb, name, error) from None
                 if not has_told and name != ".lease":
                     notice(
@@ -86,7 +91,7 @@ class ObjectFolder:
 
     def _error(self, verb: str, name: str, error: Exception) -> CheckpointError:
         remedy = "Check the store's address and keys, and run the same command again."
-        if isinstance(error, PermissionError):
+        if is_refusal(error):
             remedy = "The store refuses these keys. Correct them, or what they are allowed."
         place = f"{self.location}/{name}".rstrip("/")
         cause = str(error).rstrip(".") or type(error).__name__
@@ -135,9 +140,17 @@ class ObjectFolder:
         return self._unless_missing("read", name, self._store.size)
 
     def sizes(self, name: str) -> dict[str, int]:
-        found: Any = self._unless_missing("list", name, partial(self._store.find, detail=True))
-        start = len(f"{self._root}/{name}/")
-        return {path[start:]: info["size"] for path, info in (found or {}).items() if path[start:]}
+        found: Any = self._unless_missing(
+            "list", f"{name}/", partial(self._store.find, detail=True)
+        )
+        start = f"{self._root}/{name}/"
+        # adlfs gives a list for a file, and a store may match a name's beginning alone.
+        listed = found.items() if isinstance(found, dict) else ()
+        return {
+            path.removeprefix(start): info["size"]
+            for path, info in listed
+            if path.startswith(start) and path != start
+        }
 
     def write(self, name: str, *parts: Data) -> None:
         data = b"".join(parts)

@@ -21,7 +21,7 @@ from instep.world import World
 
 T = TypeVar("T")
 
-_TOKEN = ".job"
+_TOKEN = ".instep-job"
 _OPENING = "opening the run's folder"
 _COPYING = "copying a checkpoint"
 # Small files travel together, up to about this much.
@@ -41,9 +41,11 @@ class RunFolder:
         self.disks = [list(range(world.size))]
         self._newest, self._behind = 0, set[int]()
         on_all(world.group, _OPENING, lambda: self._open(location or ""))
+        self.on_writers(_OPENING, self.files.require_room_for_a_run)
         self.on_writers(_OPENING, self.lock)
         if self.is_given and len(world.hosts) > 1 and self.files.is_local:
             self._find_disks()
+            self.on_writers(_OPENING, self.files.require_room_for_a_run)
         #: The ranks on this worker's disk.
         self.disk = next(ranks for ranks in self.disks if world.rank in ranks)
 
@@ -60,7 +62,7 @@ class RunFolder:
         world = self._world
 
         def leave_token() -> bytes:
-            self.files.write(_TOKEN, token := secrets.token_hex(8).encode())
+            self.files.plain.write(_TOKEN, token := secrets.token_hex(8).encode())
             return token
 
         def claim() -> bytes | None:

@@ -1,6 +1,7 @@
 """Files of tensors, written a tensor at a time. The libraries' own writers need all in memory."""
 
 import json
+import os
 import pickle
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from instep import internals
+from instep.storage.ownership import MARK
 from instep.tensors.memory import raw
 
 #: The dtypes of safetensors, by their names there.
@@ -62,7 +64,7 @@ def widest_first(types: Mapping[str, TensorType]) -> dict[str, TensorType]:
 
 def safetensors_header(types: Mapping[str, TensorType]) -> bytes:
     """What goes before the tensors' bytes, if those follow in this order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", "origin": MARK}}
     offset = 0
     for name, each in types.items():
         entries[name] = {"dtype": DTYPE_NAMES[each.dtype], "shape": each.shape}
@@ -100,6 +102,7 @@ def write_torch(file: IO[bytes], state: Mapping[str, Any], tensors: Iterable[tor
             with archive.open(f"model/data/{number}", "w", force_zip64=True) as entry:
                 entry.write(raw(next(awaited) if held is None else held))
         archive.writestr("model/version", "3\n")
+        archive.comment = MARK.encode()
 
 
 @dataclass(eq=False)
@@ -139,3 +142,5 @@ def save_torch(file: IO[bytes], value: Any) -> None:
         torch.save(value, file)
     except RuntimeError as error:
         raise error.__context__ or error from None
+    file.seek(-2, os.SEEK_END)  # The length of the zip file's comment.
+    file.write(len(MARK).to_bytes(2, "little") + MARK.encode())

@@ -142,7 +142,8 @@ class MetricsLog:
         names = (f"metrics-abandoned-{number}.jsonl" for number in count(1))
         aside = next(name for name in names if self._folder.files.size(name) is None)
         self._folder.files.rename(METRICS, aside)
-        self._path.unlink(missing_ok=True)  # An object store's local copy.
+        if not self._folder.files.is_local:
+            self._path.unlink(missing_ok=True)
         return aside
 
     def save(self, snapshot: Snapshot) -> None:

@@ -45,7 +45,12 @@ class Results:
             for change in self._unlogged_changes:
                 self._folder.add_event("override", **change)
             if not resumed or self._unlogged_changes or self._folder.files.size("run.json") is None:
-                self._folder.write("run.json", files.json_bytes(description, indent=2))
+                marks = (
+                    {}
+                    if resumed and b'"marks"' not in (self._folder.files.read("run.json") or b"")
+                    else {"marks": True}
+                )
+                self._folder.write("run.json", files.json_bytes(description | marks, indent=2))
 
         for change in self._unlogged_changes:
             change["step"] = steps
@@ -66,7 +71,7 @@ class Results:
         self.metrics = metrics
         if self.summary is not None:
             self.summary |= {"metrics": metrics, "warnings": list(self._warnings().values())}
-            self._folder.write("summary.json", files.json_bytes(self.summary, indent=2))
+            self._folder.write(self._name("summary.json"), files.json_bytes(self.summary, indent=2))
 
     def finish(self, steps: int) -> None:
         """Write `model.pt` and `summary.json`, unless they are those of this very model."""
@@ -96,7 +101,7 @@ class Results:
 
         def conclude() -> None:
             if is_new:
-                folder.write("summary.json", files.json_bytes(summary, indent=2))
+                folder.write(self._name("summary.json"), files.json_bytes(summary, indent=2))
                 folder.add_event("end", step=steps, workers=workers)
             folder.upload_logs()
 
@@ -104,7 +109,9 @@ class Results:
         before = folder.on_writers("finish", earlier)
         is_new = folder.is_writer and not before[self._world.rank]
         if folder.is_given and not all(before[disk[0]] for disk in folder.disks):
-            write = partial(exporting.write, folder.files, "model.pt") if is_new else None
+            write = (
+                partial(exporting.write, folder.files, self._name("model.pt")) if is_new else None
+            )
             export(self._world, "finish", weights.live_state_dict(self._model), "model.pt", write)
         folder.on_writers("finish", conclude)
         self.summary = before[0] or summary
@@ -115,17 +122,29 @@ class Results:
         found = None
         if self._world.is_main and self._summary_at(steps):
             found = torch.load(
-                BytesIO(self._folder.files.read("model.pt") or b""), weights_only=True
+                BytesIO(self._folder.files.read(self._name("model.pt")) or b""), weights_only=True
             )
         return self._world.group.broadcast("finish", found)
+
+    def _name(self, usual: str) -> str:
+        """The script may have put a file of its own there."""
+        name = self._folder.files.free_name(usual) if self._folder.is_writer else usual
+        if name != usual:
+            self._world.warn(
+                usual, f"instep did not write the run's {usual}, so its own is {name}."
+            )
+        return name
 
     def _warnings(self) -> dict[str, str]:
         return self._earlier_warnings | self._world.warnings
 
     def _summary_at(self, steps: int) -> dict[str, Any] | None:
         with suppress(ValueError, LookupError, TypeError):
-            summary = json.loads(self._folder.files.read("summary.json") or b"")
-            if summary["steps"] == steps and self._folder.files.size("model.pt") is not None:
+            summary = json.loads(self._folder.files.read(self._name("summary.json")) or b"")
+            if (
+                summary["steps"] == steps
+                and self._folder.files.size(self._name("model.pt")) is not None
+            ):
                 return dict(summary)
         return None
 

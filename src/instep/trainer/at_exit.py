@@ -5,8 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 
-from instep.errors import InstepError
-
 _unfinished: dict[str | int, Callable[[bool], None]] = {}
 _process: int | None = None
 
@@ -30,7 +28,7 @@ def _finish_all() -> None:
     for finish in list(_unfinished.values()) if _process == os.getpid() else ():
         try:
             finish(not failed)
-        except InstepError as error:  # An exit handler's exception would leave the status at 0.
+        except Exception as error:  # An exit handler's exception would leave the status at 0.
             sys.excepthook(type(error), error, error.__traceback__)
             sys.stdout.flush()
             os._exit(1)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -75,10 +75,10 @@ class Loop:
                 yield epoch
                 self._current = None
                 epoch.close()
+                self.batch = None
                 if self._must_end():
                     break
                 self._note_skipping()
-                self.batch = None
                 self._strategy.end_round_if_due(position.steps, ends_epoch=True)
                 self._next_epoch()
                 if self._epoch < n:
@@ -94,7 +94,8 @@ class Loop:
             return False
         return self.is_inside or not self.run.saver.model_changed_since_pause("evaluate")
 
-    def ask_to_save(self, now: bool = False) -> None:
+    def save_or_request(self, now: bool = False) -> None:
+        """`_between_steps` acts on a request, or else `_pause` or the script's exit."""
         if not self.is_inside:
             self.run.saver.save_outside_loop()
         elif now or self._finished:
@@ -120,7 +121,8 @@ class Loop:
     def finish(self) -> None:
         if not self._finished:
             self._finished = True
-            self._end_run(saves=True)
+            with nullcontext() if self.is_inside else self.run.saver.locked():
+                self._end_run(saves=True)
 
     def _enter(self) -> ExitStack:
         self._close()  # An earlier loop that the script has not read to its end.
@@ -145,7 +147,7 @@ class Loop:
         run.monitor.stop(self._epoch, self._position.steps)
         run.saver.note_pause()
         run.folder.unlock()
-        if not run.saver.has_unsaved_steps and not self._strategy.deferred:
+        if not run.saver.must_save_at_exit and not self._strategy.deferred:
             at_exit.forget(self._exit_key)
 
     def _batches(self) -> Generator[Batch, None, None]:

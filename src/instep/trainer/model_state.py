@@ -45,6 +45,7 @@ class ModelState:
     def save(self, snapshot: Snapshot) -> None:
         """Replicas share their average, and each saves its own weights too."""
         parts, groups = self._engine.parts, [self._numbers_in(each) for each in self._optimizers]
+        parts.strategy.deferred.catch_up()  # It may undo a skipped update's counts.
         # By number, since an optimizer filled from a `set` has another order on each worker.
         ordered = [[sorted(group) for group in each] for each in groups]
         each = zip(self._optimizers, groups, ordered, strict=True)

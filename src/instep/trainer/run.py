@@ -88,25 +88,35 @@ class Run:
 
     def resume(self, more: Sequence[Part]) -> bool:
         """Load the newest checkpoint, if there is one. `more` are the last of its parts."""
-        world, options, on_change = self.world, self._options, self.results.record_override
-        settings = Settings(world, self._facts, options.override, on_change)
-        optimizers = self.engine.parts.replica.optimizers
-        rates = Hyperparameters(optimizers, options.state, options.override, on_change)
-        # The first three only refuse, so that another run's tensors are never read.
-        both: list[Any] = [settings, self._data, rates, self.model_state, self.engine.parts]
-        both += [self.source, self._user_state, self.best]
-        selectors: list[Selector] = both
-        parts: list[Part] = [each for each in both if each is not rates]
-        # The log is late because its load writes, which must wait until the rest has been accepted.
-        parts += [rates, RngState(world.device), self.results, self.meter, self.log, *more]
+        world, options = self.world, self._options
+        settings = Settings(world, self._facts, options.override, self.results.record_override)
+        selectors, parts = self._checkpoint_contents(settings)
         self.saver = Saver(
-            *(self.engine, self.folder, self._store, parts, self.best),
+            *(self.engine, self.folder, self._store, [*parts, *more], self.best),
             *(self.requests, self.meter, self.resumability),
         )
         starting.choose_checkpoint(
             world, self.folder, settings, options.rewind_to, options.start_from
         )
         return self.saver.load(selectors)
+
+    def _checkpoint_contents(self, settings: Settings) -> tuple[list[Selector], list[Part]]:
+        """What chooses among a checkpoint's tensors, and what saves and loads, each in order."""
+        options, optimizers = self._options, self.engine.parts.replica.optimizers
+        rates = Hyperparameters(
+            optimizers, options.state, options.override, self.results.record_override
+        )
+        state: list[Any] = [
+            self.model_state,
+            self.engine.parts,
+            self.source,
+            self._user_state,
+            self.best,
+        ]
+        # The log is late because its load writes, which must wait until the rest has been accepted.
+        late: list[Part] = [rates, RngState(self.world.device), self.results, self.meter, self.log]
+        # The first three only refuse, so that another run's tensors are never read.
+        return [settings, self._data, rates, *state], [settings, self._data, *state, *late]
 
     def describe(self, resumed: bool) -> None:
         """Write `run.json`, and print what the user should know before the first step."""

@@ -1,6 +1,7 @@
 """Gives the parts to the checkpoint store, and knows what the last checkpoint lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import or_
 
@@ -8,7 +9,7 @@ from instep.base.state import Part, Selector
 from instep.checkpoint.best import Best
 from instep.checkpoint.stores import CheckpointStore
 from instep.engine.engine import Engine
-from instep.errors import InstepError
+from instep.errors import CheckpointError, InstepError, NonFiniteError
 from instep.internals import stage
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
@@ -45,6 +46,10 @@ class Saver:
     def has_unsaved_steps(self) -> bool:
         return self.folder.is_given and self.engine.steps != self._saved_steps
 
+    @property
+    def must_save_at_exit(self) -> bool:
+        return self.has_unsaved_steps or self.requests.user_awaits_save
+
     def note_progress(self) -> None:
         self.has_unsaved_work = True
         self.world.job.idle.progress += 1
@@ -63,7 +68,7 @@ class Saver:
             self.world.note(f"the last checkpoint or the logs are not written. {error}")
         except RuntimeError:  # A worker has died, which the watchdog reports.
             pass
-        if self.has_unsaved_steps or self.best.is_wanted:
+        if self.must_save_at_exit or self.best.is_wanted:
             self._when_paused = self.resumability.checksums()
 
     def wait(self) -> None:
@@ -95,7 +100,7 @@ class Saver:
 
     def save_at_exit(self) -> None:
         """Keep the steps of a loop that was left by `break`, or never read to its end."""
-        if not self.has_unsaved_steps:
+        if not self.must_save_at_exit:
             return
         if self.model_changed_since_pause("the end of the script"):
             self.world.warn(
@@ -104,12 +109,26 @@ class Saver:
                 "the model after it left the loop. Call trainer.save() or trainer.finish() first.",
             )
         elif self.store.lock_if_unchanged():
-            self.save_outside_loop()
+            try:
+                self.save_outside_loop()
+            except NonFiniteError as error:  # The script has caught that, and has its own status.
+                self.world.note(str(error))
 
     def save_outside_loop(self) -> None:
-        self.folder.on_writers("checkpoint", self.folder.lock)
-        try:
+        with self.locked():
             self.save()
             self.folder.on_writers("checkpoint", self.folder.upload_logs)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Outside the loop the folder is not held, and another job may have used it."""
+        if self.folder.is_given and not self.store.lock_if_unchanged():
+            self.folder.unlock()
+            raise CheckpointError(
+                f"Another job has used {self.folder.location} since this one left its loop, or it "
+                "is gone, so this one writes no more there."
+            )
+        try:
+            yield
         finally:
             self.folder.unlock()

@@ -6,8 +6,8 @@ from instep.checkpoint.run_state import Settings
 from instep.checkpoint.saved_run import locate
 from instep.comm.collectives.failures import on_all
 from instep.errors import UsageError
-from instep.storage.folder import Folder
 from instep.storage.locations import Location
+from instep.storage.ownership import OwnedFolder
 from instep.storage.run_folder import RunFolder
 from instep.world import World
 
@@ -33,14 +33,14 @@ def choose_checkpoint(
     is_new = not any(each.entries for each in listings)
     has_rewound = any(rewind.asked == rewind_to for each in listings for rewind in each.rewinds)
 
-    def accepted(files: Folder, entry: Entry) -> tuple[Folder, Entry]:
+    def accepted(files: OwnedFolder, entry: Entry) -> tuple[OwnedFolder, Entry]:
         if described := Catalog(files).manifest(entry):
             settings.changes(described, files.location)
         return files, entry
 
     def change() -> None:
         if start_from is not None and is_new:
-            if folder.files.size("summary.json") is None:  # If it has one, the resume refuses.
+            if not (folder.files.size("summary.json") and folder.files.is_free("summary.json")):
                 history.fork(*accepted(*locate(start_from, rewind_to)), folder.files, rewind_to)
         elif rewind_to is not None and has_rewound:
             world.note(f"rewind_to={rewind_to!r} has acted before. To repeat it: instep rewind")

@@ -47,8 +47,8 @@ class Trainer:
     Args:
         optimizer: One, or a list of them.
         loss_fn: Takes the model and a micro-batch. Returns the loss, or a dict with "loss" in it.
-            A bare scalar means what it would return for the whole global batch. A `GlobalLoss`
-            sees that whole batch.
+            For the loop's own batches, a bare scalar means what it would return for the whole
+            global batch. A `GlobalLoss` sees that whole batch.
         sync, precision, compile, capture, tune, buffers, on_nonfinite: As for `Engine`.
         state: What else must survive a restart, by name: objects with `state_dict()`, and dicts.
         run_dir: The run's folder, or an fsspec URL such as "s3://bucket/run". Without one,
@@ -226,7 +226,7 @@ class Trainer:
         if not self._loop.repeats_start:
             self._run.results.set_metrics(plain)
         if is_best:
-            self._loop.ask_to_save()
+            self._loop.save_or_request()
         return means
 
     def predict(
@@ -252,7 +252,8 @@ class Trainer:
     def save(self, *, score: float | None = None, now: bool = False) -> None:
         """Ask for a checkpoint when the loop next advances or is left. Outside it, save now.
 
-        By then a scheduler's line has run. With `now` it is written at once in any case.
+        By then a scheduler's line has run, and it is written in the background. With `now` it is
+        written at once.
         Worker 0's `score` is the value of `Keep`'s metric, for one that you compute yourself.
         """
         if not self._run.folder.is_given:
@@ -260,7 +261,7 @@ class Trainer:
         if score is not None:
             with self.engine.averaged("save"):
                 self._run.best.consider(self.world.broadcast(float(score)), self.model, self.steps)
-        self._loop.ask_to_save(now)
+        self._loop.save_or_request(now)
 
     def export(
         self,

@@ -1,13 +1,10 @@
-"""Runs the script four times in a scratch folder, and says what that showed."""
+"""Runs the script four times, and says what that showed."""
 
-import dataclasses
 import pickle
-import tempfile
 import textwrap
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from instep.errors import InstepError, UsageError
@@ -15,8 +12,9 @@ from instep.launcher.function import pickled
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Plan, supervise
 from instep.launcher.worker import Script
-from instep.verify import comparing, scratch
+from instep.verify import comparing
 from instep.verify.records import Finding, Orders, Record
+from instep.verify.sandbox import Scratch
 
 _LAST_LINES = 5
 
@@ -25,10 +23,9 @@ class _Failed(InstepError):
     """A run of the script has ended with an error, or instep has stopped it."""
 
 
-def verify(server: Server, script: Script, workers: int, steps: int) -> bool:
+def verify(server: Server, script: Script, scratch: Scratch, workers: int, steps: int) -> bool:
     """Print the answer, and return whether nothing was found."""
-    with tempfile.TemporaryDirectory(prefix="instep-verify-") as folder:
-        answer = _Verification(server, script, Path(folder).resolve(), workers, steps).answer()
+    answer = _Verification(server, script, scratch, workers, steps).answer()
     findings = list({finding.key: finding for finding in reversed(answer.findings)}.values())[::-1]
     for title, lines in [("Checked", answer.checked), ("Not checked", answer.unchecked)]:
         print(f"{title}:", *(_wrapped(line, "  - ") for line in dict.fromkeys(lines)), sep="\n")
@@ -52,25 +49,16 @@ def _wrapped(text: str, start: str) -> str:
     return start + f"\n{' ' * len(start)}".join(lines)
 
 
-def _in_worker(script: Script, orders: Orders, folder: Path) -> Record | None:
-    return import_module("instep.verify.worker").run(script, orders, folder)
+def _in_worker(script: Script, orders: Orders) -> Record | None:
+    return import_module("instep.verify.worker").run(script, orders)
 
 
 class _Verification:
     def __init__(
-        self, server: Server, script: Script, root: Path, workers: int, steps: int
+        self, server: Server, script: Script, scratch: Scratch, workers: int, steps: int
     ) -> None:
-        self._server, self._root, self._workers, self._steps = server, root, workers, steps
-        self._folder = scratch.mirror(Path.cwd(), root)
-        # A run's folder that an argument names by its full path is replaced by an empty one.
-        arguments = [
-            str(root / f"run-{index}")
-            if Path(each).is_absolute() and scratch.is_run(Path(each))
-            else each
-            for index, each in enumerate(script.arguments)
-        ]
-        name = script.name if script.is_module else str(Path(script.name).absolute())
-        self._script = dataclasses.replace(script, name=name, arguments=tuple(arguments))
+        self._server, self._script, self._scratch = server, script, scratch
+        self._root, self._workers, self._steps = scratch.path, workers, steps
         self._answer = Record()
 
     def answer(self) -> Record:
@@ -156,8 +144,9 @@ class _Verification:
         if start is not None:
             more["start"] = min((self._root / "whole").glob(f"checkpoints/*-step-{start}"))
         orders = Orders(self._root, run_dir, self._steps, self._workers, **more)
-        target = pickled(partial(_in_worker, self._script, orders, self._folder))
-        outcome = supervise(self._server, Plan(workers), target)
+        target = pickled(partial(_in_worker, self._script, orders))
+        with self._scratch.overlaid():
+            outcome = supervise(self._server, Plan(workers), target)
         if outcome.error is not None:
             # A script that calls sys.exit has printed its reason.
             printed = orders.errors.read_text(errors="replace") if orders.errors.exists() else ""

@@ -10,7 +10,7 @@ EPOCH_STEPS = 3
 
 @dataclass(frozen=True)
 class Orders:
-    #: The scratch folder: all that the script writes goes there.
+    #: The one folder whose files outlast a run.
     scratch: Path
     run_dir: Path
     steps: int

@@ -28,10 +28,10 @@ from instep.tensors import checksums
 from instep.tracebacks import current_line, line_of
 from instep.trainer import at_exit
 from instep.trainer.handles import Batch, Epoch
-from instep.trainer.losses.parts import samples_of
+from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import Splitter, Verdict
 from instep.trainer.trainer import Trainer
-from instep.verify import scratch, variables
+from instep.verify import variables
 from instep.verify.records import EPOCH_STEPS, Finding, Moment, Orders, Record
 
 _EVALUATED_BATCHES, _PROBES = 2, 3
@@ -41,9 +41,8 @@ class _Enough(BaseException):
     """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
 
 
-def run(script: Callable[[], None], orders: Orders, folder: Path) -> Record | None:
+def run(script: Callable[[], None], orders: Orders) -> Record | None:
     """None if the script made no trainer."""
-    os.chdir(folder)
     for stream, path in enumerate([Path(os.devnull), orders.errors], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     RecordingTrainer.orders = orders
@@ -116,7 +115,8 @@ class RecordingTrainer(Trainer):
         self._last_batch: Batch | None = None
         self._probed: dict[str, list[Verdict]] = {}
         self.record.loss_line = line_of(values["loss_fn"])
-        scratch.redirect_writes(self.orders.scratch, run_dir)
+        if run_dir is not None and "://" not in str(run_dir):
+            os.makedirs(run_dir, exist_ok=True)  # The script counts on its Trainer to make it.
         if self.steps == 0 and 0 in self.orders.keeps:
             super().save()
 

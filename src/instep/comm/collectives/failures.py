@@ -67,7 +67,7 @@ def combine_or_raise(
     if failure is None:
         return merged
     first, packed, description = failure
-    copy = _unpacked(*packed)
+    copy = _unpacked(group, *packed)
     # Workers that raised different types would take different branches.
     if error is not None and (first == rank or type(error) is type(copy)):
         raise error
@@ -84,9 +84,11 @@ def _packed(error: Exception) -> tuple[list[tuple[str, str]], bytes | None, str]
     return [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__], data, str(error)
 
 
-def _unpacked(names: list[tuple[str, str]], data: bytes | None, text: str) -> Exception:
+def _unpacked(
+    group: Group, names: list[tuple[str, str]], data: bytes | None, text: str
+) -> Exception:
     with suppress(Exception):
-        return pickle.loads(data or b"")
+        return group.transport.loads(data or b"")
     known, unvisited = {}, [Exception]
     while unvisited:
         kind = unvisited.pop()

@@ -1,6 +1,5 @@
 """Workers that act together: checked exchanges of objects, and channels for tensors."""
 
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +14,7 @@ from instep.comm.collectives.channel import Channel, LocalChannel
 from instep.comm.collectives.network_channel import NetworkChannel
 from instep.comm.collectives.objects import Messenger, pickled
 from instep.comm.collectives.transport import Transport
+from instep.comm.secret import Secret
 from instep.comm.watchdog.calls import Calls
 from instep.comm.watchdog.diagnosis import different_calls
 from instep.device import CPU
@@ -41,7 +41,8 @@ class Group:
         #: Every worker of the job is a group of one, so there is nobody to wait for.
         self.singleton = all(len(part) == 1 for part in self.partition)
         if not self.singleton:
-            self._messenger = Messenger(transport.links["main"], self.members, self.index)
+            links, secret = transport.links["main"], transport.secret or Secret(b"")
+            self._messenger = Messenger(links, self.members, self.index, secret)
 
     def call(self, name: str) -> AbstractContextManager[None]:
         """Mark a block in which this worker waits for the other members."""
@@ -64,7 +65,7 @@ class Group:
     def _combine(self, call: str, value: T, merge: Merge[T], finish: Callable[[T], Any]) -> Any:
         merged, _, agree = self._up(call, value, merge)
         data = None if self.index else pickled((agree, agree and finish(merged)))
-        return self._checked(call, *pickle.loads(self._messenger.spread(data, 0)))
+        return self._checked(call, *self.transport.loads(self._messenger.spread(data, 0)))
 
     def gather(self, call: str, value: Any = None, unlimited: bool = False) -> list[Any]:
         """Every member's value, in order. A None takes no room."""
@@ -112,7 +113,7 @@ class Group:
             data = pickled(value) if self.index == source else None
             self.gather(call)
             data = self._messenger.spread(data, source)
-        return value if self.index == source else pickle.loads(data)
+        return value if self.index == source else self.transport.loads(data)
 
     def first_two(self, call: str, value: Any) -> dict[int, Any]:
         """By rank: the first member's value, and the first other one that is not equal to it."""
@@ -156,7 +157,7 @@ class Group:
     def _up(self, call: str, value: T, merge: Merge[T]) -> tuple[T, list[T], bool]:
         """This member's branch: its merged value, its parts, and whether all made this call."""
         node = self._messenger.node
-        below = list(map(pickle.loads, self._messenger.receive(node.children)))
+        below = list(map(self.transport.loads, self._messenger.receive(node.children)))
         agree = all(theirs == call for theirs, _ in below)
         parts = [value, *(each for _, each in below)]
         merged = reduce(merge, parts) if agree else value
@@ -168,7 +169,7 @@ class Group:
         """The first member gives `agree` and `value`, and each passes on a part of what it gets."""
         node = self._messenger.node
         if node.parent is not None:
-            agree, value = pickle.loads(self._messenger.receive([node.parent])[0])
+            agree, value = self.transport.loads(self._messenger.receive([node.parent])[0])
         parts = {each.start: (agree, agree and of_branch(value, each)) for each in node.branches}
         self._messenger.send({child: pickled(part) for child, part in parts.items()})
         return self._checked(call, agree, value)
@@ -184,7 +185,8 @@ class Group:
         return {} if value is None else {self.index: pickled(value).tobytes()}
 
     def _listed(self, entries: dict[int, bytes]) -> list[Any]:
-        return [pickle.loads(entries.pop(i)) if i in entries else None for i in range(self.size)]
+        loads = self.transport.loads
+        return [loads(entries.pop(i)) if i in entries else None for i in range(self.size)]
 
     def among(self, ranks: Sequence[int]) -> "Group":
         """For the members with these ranks, while the others do nothing with it."""

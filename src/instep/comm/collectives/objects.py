@@ -9,11 +9,15 @@ from typing import Any
 import torch
 
 from instep.comm.collectives.links import Links
+from instep.comm.plain_data import reduce_array
+from instep.comm.secret import SIGNATURE_BYTES, Secret
 from instep.comm.spanning import node_of
+from instep.errors import WorkerError
 
 # Most objects fit in a first message of this size. A longer one follows it.
 _FIRST_BYTES, _LENGTH_BYTES = 1024, 8
-_ROOM = _FIRST_BYTES - _LENGTH_BYTES
+_HEAD_BYTES = _LENGTH_BYTES + SIGNATURE_BYTES
+_ROOM = _FIRST_BYTES - _HEAD_BYTES
 
 
 class _TensorsToCpu(pickle.Pickler):
@@ -22,7 +26,7 @@ class _TensorsToCpu(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta:
             return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return NotImplemented
+        return reduce_array(value)
 
 
 def pickled(value: Any) -> memoryview:
@@ -38,8 +42,8 @@ def as_received(value: Any) -> Any:
 class Messenger:
     """One member's connections to its parent and its children. It names members by their index."""
 
-    def __init__(self, links: Links, members: Sequence[int], index: int) -> None:
-        self._links, self._members = links, members
+    def __init__(self, links: Links, members: Sequence[int], index: int, secret: Secret) -> None:
+        self._links, self._members, self._secret = links, members, secret
         self.node = node_of(index, len(members))
         # Workers that are in calls of different groups wait, and the watchdog names them.
         self._tag = zlib.crc32(repr(members).encode()) >> 1 | 1 << 30
@@ -47,7 +51,7 @@ class Messenger:
     def send(self, messages: Mapping[int, memoryview]) -> None:
         firsts, rests = [], []
         for member, data in messages.items():
-            first = bytearray(len(data).to_bytes(_LENGTH_BYTES))
+            first = bytearray(len(data).to_bytes(_LENGTH_BYTES) + self._secret.sign(data))
             first += data if len(data) <= _ROOM else b""
             firsts.append((self._members[member], _as_tensor(first.ljust(_FIRST_BYTES))))
             rests += [(self._members[member], _as_tensor(data))] if len(data) > _ROOM else []
@@ -61,7 +65,13 @@ class Messenger:
         lengths = {rank: int.from_bytes(firsts[rank][:_LENGTH_BYTES]) for rank in ranks}
         rests = {rank: bytearray(length) for rank, length in lengths.items() if length > _ROOM}
         self._fill(rests)
-        return [memoryview(rests.get(r) or firsts[r][_LENGTH_BYTES:][: lengths[r]]) for r in ranks]
+        messages = [
+            memoryview(rests.get(r) or firsts[r][_HEAD_BYTES:][: lengths[r]]) for r in ranks
+        ]
+        for rank, data in zip(ranks, messages, strict=True):
+            if not self._secret.has_signed(data, bytes(firsts[rank][_LENGTH_BYTES:_HEAD_BYTES])):
+                raise WorkerError(f"A message that claims to be worker {rank}'s is a stranger's.")
+        return messages
 
     def _fill(self, buffers: Mapping[int, bytearray]) -> None:
         if buffers:

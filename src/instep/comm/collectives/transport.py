@@ -1,6 +1,7 @@
 """A worker's connections for objects and tensors, and the choice of a group's channel."""
 
 import os
+import pickle
 import secrets
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from instep.comm.collectives.host_channel import HostChannel, Hosts, slot_bytes
 from instep.comm.collectives.links import DeviceLinks, Links
 from instep.comm.collectives.network_channel import DeviceChannel, NetworkChannel
 from instep.comm.collectives.queues import InThread, Postponed, WorkQueue
+from instep.comm.plain_data import load_plain_data
+from instep.comm.secret import Secret
 from instep.comm.watchdog.calls import Calls
 from instep.device import CPU, SideStream
 from instep.topology.hardware import LINUX
@@ -51,6 +54,8 @@ class Transport:
     #: Every worker has a core to itself, so it may poll while it waits.
     polls: bool = False
     timeout: float = 600
+    #: This job's, if all workers have one in common.
+    secret: Secret | None = None
     device: torch.device = CPU
     #: The backend that moves tensors between the workers' devices, as NCCL does, if one can.
     backend: str | None = None
@@ -68,6 +73,10 @@ class Transport:
     @property
     def backend_timeout(self) -> timedelta:
         return timedelta(seconds=self.timeout + _BACKEND_GRACE * bool(self.backend))
+
+    def loads(self, data: bytes | memoryview) -> Any:
+        """Unpickle another worker's message. Only one that was signed may run code."""
+        return pickle.loads(data) if self.secret else load_plain_data(data)
 
     def channel(self, group: Members, device: torch.device, over_network: bool) -> Channel:
         """Every worker must call it."""

@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +20,13 @@ from instep.comm.collectives.transport import THREADS, Transport
 from instep.comm.joining.master import Retry
 from instep.comm.joining.placement import place
 from instep.comm.joining.rendezvous import Json, Met, meet, open_store
+from instep.comm.secret import Secret, find_secret
 from instep.comm.watchdog.idle import IdleWatch
 from instep.comm.watchdog.thread import Reporter, Watchdog
-from instep.errors import WorkerError
+from instep.errors import InstepError, WorkerError, notice
 from instep.topology import hardware
-from instep.topology.launchers import Topology, detect, refuse_unused_allocation
+from instep.topology.launchers import Topology, detect, mpi_world, refuse_unused_allocation
+from instep.tracebacks import describe
 
 # Above this, the group for the user's own calls connects two workers only once they exchange.
 _MOST_CONNECTED_AT_ONCE = 16
@@ -55,12 +60,14 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
     kind = device.default_kind() if wanted is None else wanted.type
     store, met, address = _meet(topology, _describe(topology, kind, wanted), adopted, timeout)
     names = host_names(met.shared)
-    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1, timeout)
+    transport = Transport(rank, met.shared["hosts"], {}, met.own["cores"] >= 1, timeout, met.secret)
 
     watchdog = None
     if size > 1:
         watchdog = Watchdog(rank, names, transport.calls, timeout, _reporter(topology))
-        watchdog.start(store, address)
+        watchdog.start(store, address, met.secret)
+    else:
+        sys.excepthook = partial(_show_briefly, sys.excepthook)
     with transport.calls("init"):
         if refusal := met.shared["refusal"]:
             raise getattr(errors, refusal[0])(refusal[1])
@@ -104,7 +111,7 @@ def _meet(
             store = dist.PrefixStore("instep", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
         elif topology.size > 1:
             store, info["address"] = open_store(topology, timeout, retry)
-        met = meet(store, topology.rank, topology.size, info, place, retry)
+        met = meet(store, topology.rank, topology.size, info, place, retry, _secret(topology))
     except dist.DistError:
         where = f" at {topology.master}" if topology.master else ""
         raise WorkerError(
@@ -118,11 +125,29 @@ def _meet(
     return dist.PrefixStore(met.name, store), met, address
 
 
+def _secret(topology: Topology) -> Secret:
+    if topology.size == 1:
+        return Secret(b"")
+    secret = find_secret(os.environ, topology.one_host)
+    if topology.master is None and topology.launcher != "env" and not topology.one_host:
+        # MPI has carried the master's address too.
+        return Secret(mpi_world().bcast(secret.key), is_required=True)
+    return secret
+
+
 def _reporter(topology: Topology) -> Reporter:
     if topology.launcher == "instep":
         return "worker"
     is_first_on_host = os.environ.get("LOCAL_RANK") == "0"
     return "host" if topology.launcher in ("torchrun", "env") and is_first_on_host else "job"
+
+
+def _show_briefly(usual: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
+    """instep's own errors name the user's line, so a traceback would only bury them."""
+    if isinstance(error, InstepError) and usual is sys.__excepthook__:
+        notice(describe(error))
+    else:
+        usual(kind, error, trace)
 
 
 def _choose_interfaces(address: str, backend: str | None) -> None:

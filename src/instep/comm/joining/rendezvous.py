@@ -5,22 +5,29 @@ worker 0 gives each rendezvous a new name, and sends it only in answer to a work
 A worker makes a few requests and then polls one key, however many workers there are.
 """
 
+import hashlib
 import json
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from instep.comm.joining.master import Retry, find_master, serve, wait_for_master
+from instep.comm.secret import SIGNATURE_BYTES, VARIABLE, Secret
 from instep.errors import InstepError, MismatchError, WorkerError, name_workers
 from instep.topology.launchers import Topology
 
 Json = dict[str, Any]
 #: From every worker's description to what all are told, and what each is.
 Decide = Callable[[list[Json]], tuple[Json, list[Json]]]
+_STRANGER = (
+    "A process without this job's secret was turned away. If it belongs to the job, set "
+    f"{VARIABLE} to the same random text for every worker."
+)
 
 
 class Met(NamedTuple):
@@ -28,6 +35,14 @@ class Met(NamedTuple):
     name: str
     shared: Json
     own: Json
+    #: This start's, if every worker has shown that it has the same.
+    secret: Secret | None
+
+
+class _Arrival(NamedTuple):
+    info: Json
+    nonce: str
+    is_signed: bool
 
 
 def open_store(topology: Topology, timeout: float, retry: Retry) -> tuple[dist.Store, str]:
@@ -40,19 +55,48 @@ def open_store(topology: Topology, timeout: float, retry: Retry) -> tuple[dist.S
     return dist.PrefixStore(f"instep/{topology.job or ''}", store), source
 
 
-def meet(store: Any, rank: int, size: int, info: Json, decide: Decide, retry: Retry) -> Met:
+def meet(
+    store: Any, rank: int, size: int, info: Json, decide: Decide, retry: Retry, secret: Secret
+) -> Met:
     if rank:
-        return _register(store, rank, size, info, retry)
+        return _register(store, rank, size, info, retry, secret)
     name = secrets.token_hex(8)
     try:
-        shared, own = decide(_collect(store, name, size, info, retry))
+        arrivals = _collect(store, name, size, retry, secret.only_for(name))
+        shared, own = decide([info, *(each.info for each in arrivals)])
     except InstepError as error:
         store.set(f"{name}/outcome", json.dumps({"error": str(error)}))
         time.sleep(0.5)  # The store may end with this worker, and the others poll it.
         raise
-    store.multi_set([f"{name}/own/{each}" for each in range(size)], list(map(json.dumps, own)))
-    store.set(f"{name}/outcome", json.dumps({"shared": shared}))
-    return Met(name, shared, own[0])
+    outcome = {"shared": shared, "all_signed": all(each.is_signed for each in arrivals)}
+    # With the worker's nonce and the outcome in it, an answer cannot be an earlier job's.
+    digest = _digest(written := json.dumps(outcome))
+    answers = {
+        f"{name}/own/{rank}": _signed([own[rank], digest], secret.only_for(each.nonce + name))
+        for rank, each in enumerate(arrivals, 1)
+    }
+    store.multi_set(list(answers), list(answers.values()))
+    store.set(f"{name}/outcome", written)
+    return Met(name, shared, own[0], secret.only_for(name) if outcome["all_signed"] else None)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _signed(value: Any, secret: Secret) -> bytes:
+    data = json.dumps(value).encode()
+    return secret.sign(data) + data
+
+
+def _opened(message: bytes, secret: Secret) -> tuple[Any, bool]:
+    """Its value and whether it is signed. A stranger's is not read, and has the value None."""
+    signature, data = message[:SIGNATURE_BYTES], message[SIGNATURE_BYTES:]
+    is_signed = secret.has_signed(data, signature)
+    with suppress(ValueError):
+        if is_signed or not secret.is_required:
+            return json.loads(data), is_signed
+    return None, False
 
 
 def _absent(missing: list[int], size: int) -> str:
@@ -62,42 +106,52 @@ def _absent(missing: list[int], size: int) -> str:
     )
 
 
-def _collect(store: Any, name: str, size: int, info: Json, retry: Retry) -> list[Json]:
-    infos, welcomed, read = {0: info}, 0, 0
+def _collect(store: Any, name: str, size: int, retry: Retry, secret: Secret) -> list[_Arrival]:
+    """Of the workers from 1 on."""
+    arrivals: dict[int, _Arrival] = {}
+    welcomed, read, met_a_stranger = 0, 0, False
 
     def absent() -> str:
-        return _absent([rank for rank in range(size) if rank not in infos], size)
+        missing = [rank for rank in range(1, size) if rank not in arrivals]
+        return _absent(missing, size) + f" {_STRANGER}" * met_a_stranger
 
-    while len(infos) < size:
+    while len(arrivals) < size - 1:
         # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
-        queue = store.get("hello").split() if store.check(["hello"]) else []
-        if keys := [f"welcome/{nonce.decode()}" for nonce in queue[welcomed:]]:
+        queue = (
+            store.get("hello").decode(errors="replace").split() if store.check(["hello"]) else []
+        )
+        if keys := [f"welcome/{nonce}" for nonce in queue[welcomed:]]:
             store.multi_set(keys, [name] * len(keys))
         welcomed, arrived = len(queue), store.add(f"{name}/arrived", 0)
         keys = [f"{name}/info/{number}" for number in range(read + 1, arrived + 1)]
         if keys and store.check(keys):
-            for rank, theirs, infos[rank] in map(json.loads, store.multi_get(keys)):
-                if theirs != size:
-                    raise MismatchError(
-                        f"Worker 0 expects {size} workers, and worker {rank} expects {theirs}. "
-                        "Give every host the same -n and -w."
-                    )
+            for message in store.multi_get(keys):
+                match _opened(message, secret):
+                    case [rank, theirs, _, _], _ if theirs != size:
+                        raise MismatchError(
+                            f"Worker 0 expects {size} workers, and worker {rank} expects {theirs}. "
+                            "Give every host the same -n and -w."
+                        )
+                    case [rank, _, info, nonce], is_signed if rank in range(1, size):
+                        arrivals[rank] = _Arrival(info, nonce, is_signed)
+                    case _:
+                        met_a_stranger = True
             read = arrived
-            if len(infos) < size:
+            if len(arrivals) < size - 1:
                 store.set(f"{name}/absent", absent())
-        if len(infos) < size:
+        if len(arrivals) < size - 1:
             retry.wait(absent)
-    return [infos[rank] for rank in range(size)]
+    return [arrivals[rank] for rank in range(1, size)]
 
 
-def _register(store: Any, rank: int, size: int, info: Json, retry: Retry) -> Met:
+def _register(store: Any, rank: int, size: int, info: Json, retry: Retry, secret: Secret) -> Met:
     nonce = secrets.token_hex(8)
-    store.append("hello", f"{nonce} ")
+    store.append("hello", f" {nonce} ")
     while not store.check([f"welcome/{nonce}"]):
         retry.wait(lambda: _absent([0], size))
-    name = store.get(f"welcome/{nonce}").decode()
+    name = store.get(f"welcome/{nonce}").decode(errors="replace")
     number = store.add(f"{name}/arrived", 1)
-    store.set(f"{name}/info/{number}", json.dumps([rank, size, info]))
+    store.set(f"{name}/info/{number}", _signed([rank, size, info, nonce], secret.only_for(name)))
 
     def absent() -> str:
         is_known = store.check([f"{name}/absent"])
@@ -105,7 +159,11 @@ def _register(store: Any, rank: int, size: int, info: Json, retry: Retry) -> Met
 
     while not store.check([f"{name}/outcome"]):
         retry.wait(absent)
-    outcome = json.loads(store.get(f"{name}/outcome"))
+    outcome = json.loads(written := store.get(f"{name}/outcome").decode())
     if "error" in outcome:
         raise WorkerError(outcome["error"])
-    return Met(name, outcome["shared"], json.loads(store.get(f"{name}/own/{rank}")))
+    answer, _ = _opened(store.get(f"{name}/own/{rank}"), secret.only_for(nonce + name))
+    if answer is None or answer[1] != _digest(written):
+        raise WorkerError(f"Worker {rank} cannot join. {_STRANGER}")
+    common = secret.only_for(name) if outcome["all_signed"] else None
+    return Met(name, outcome["shared"], answer[0], common)

@@ -16,6 +16,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol
 
 from instep.comm import network
+from instep.comm.secret import Secret
 from instep.comm.spanning import node_of
 from instep.comm.watchdog import pace
 from instep.comm.watchdog.diagnosis import (
@@ -111,7 +112,7 @@ class Relay:
         self._below: dict[Connection, _Branch] = {}
         self._above: Connection | None = None
         self._listener: socket.socket | None = None
-        self._token, self._selector = secrets.token_hex(16), selectors.PollSelector()
+        self._token, self._selector = "", selectors.PollSelector()
         # The worker's own thread sends too.
         self._lock = threading.RLock()
         self._is_over = self._has_left = False
@@ -121,17 +122,17 @@ class Relay:
         self._requests = 0
         self._reached: list[int] = []
 
-    def start(self, store: Any, address: str) -> None:
+    def start(self, store: Any, address: str, secret: Secret | None = None) -> None:
         """Connect to the parent. Once all have returned, a failure reaches every worker."""
+        self._token = (secret or Secret(b"")).only_for("watchdog").key.hex()
         if self._expected:
             self._listener = network.listen(address)
             self._selector.register(self._listener, selectors.EVENT_READ)
-            contact = f"{address} {self._listener.getsockname()[1]} {self._token}"
-            store.set(f"watchdog/{self._me.rank}", contact)
+            store.set(f"watchdog/{self._me.rank}", f"{address} {self._listener.getsockname()[1]}")
         if self._parent:
-            host, port, token = store.get(f"watchdog/{self._parent.rank}").decode().split()
+            host, port = store.get(f"watchdog/{self._parent.rank}").decode().split()
             self._above = self._watch(socket.create_connection((host, int(port)), self._timeout))
-            self._above.send(token=token, rank=self._me.rank)
+            self._above.send(token=self._token, rank=self._me.rank)
         threading.Thread(target=self._run, name="instep-watchdog", daemon=True).start()
 
     def statuses(self) -> list[WorkerStatus]:

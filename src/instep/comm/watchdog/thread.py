@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
+from instep.comm.secret import Secret
 from instep.comm.watchdog.calls import Calls
 from instep.comm.watchdog.diagnosis import EXIT, HEARTBEAT, Call, warning_time
 from instep.comm.watchdog.pace import Pace
@@ -48,10 +49,10 @@ class Watchdog:
         self._boundary = self._sent_requests = 0
         self._scheduling = threading.Condition()
 
-    def start(self, store: Any, address: str) -> None:
+    def start(self, store: Any, address: str, secret: Secret | None) -> None:
         """Afterwards a failure reaches every worker."""
         self._show_error, sys.excepthook = sys.excepthook, self._on_uncaught
-        self.relay.start(store, address)
+        self.relay.start(store, address, secret)
         # A loader process that kept these open would hide this worker's death.
         os.register_at_fork(after_in_child=self.relay.close_sockets)
         if store.add("watching", 1) == len(self._hosts):

@@ -1,6 +1,7 @@
 """A Hugging Face `IterableDataset` as files, for whose names `datasets` has no public call."""
 
 import os
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -22,7 +23,7 @@ _BY_FILE = {
 _SPAN_FILES = ("with_indices", "drop_last_batch")
 # These hold rows that their state does not, or stop by a count that is not part of it.
 _LOSE_ROWS = ("Shuffled", "Cycling", "Interleaved", "Step")
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _BLOCKS = 256, 32
 
 
 def is_dataset(source: Any) -> bool:
@@ -43,6 +44,24 @@ def own_copy(dataset: Any) -> Any:
     """A pipeline keeps its place in itself, so lanes cannot share one."""
     (other := dataset.shard(1, 0)).set_epoch(dataset.epoch)
     return other
+
+
+class Shards:
+    """`datasets` copies the list of all files for each shard, so they are cut in stages."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.count, self.paths = dataset, dataset.num_shards, paths(dataset)
+        self._blocks: dict[int, Shards] = {}
+
+    def __getitem__(self, index: int) -> Any:
+        if self.count <= _BLOCKS:
+            return self.dataset.shard(self.count, index)
+        size, longer = divmod(self.count, _BLOCKS)
+        starts = [block * size + min(block, longer) for block in range(_BLOCKS)]
+        block = bisect(starts, index) - 1
+        if block not in self._blocks:
+            self._blocks[block] = Shards(self.dataset.shard(_BLOCKS, block))
+        return self._blocks[block][index - starts[block]]
 
 
 def is_split_by_node(dataset: Any) -> bool:

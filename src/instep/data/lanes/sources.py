@@ -15,7 +15,8 @@ from instep.data.lanes import dealing, hugging_face, survey
 from instep.data.lanes.cursor import Cursor
 from instep.data.lanes.dealing import Share
 from instep.data.lanes.lane import Lane, Opening
-from instep.errors import DataError, UsageError, name_some, notice
+from instep.errors import DataError, UsageError, name_some
+from instep.extras import require_recent
 from instep.tensors import checksums
 from instep.tracebacks import describe
 
@@ -90,9 +91,11 @@ class FileFunction(_Source):
 
 class Dataset(_Source):
     def __init__(self, dataset: Any, balance: bool) -> None:
+        require_recent("datasets")
         if hugging_face.is_split_by_node(dataset):
             raise UsageError("The data set is split by node already. Leave that to the Stream.")
-        self._whole, self._balance, self._by_row_group = dataset, balance, None
+        self._whole, self._balance = dataset, balance
+        self._cut: dict[bool, hugging_face.Shards] = {}
         self._is_divisible = hugging_face.runs_by_file(dataset)
         self.description = "a data set" if balance else "a data set in turn"
 
@@ -103,30 +106,30 @@ class Dataset(_Source):
         if is_plain and self._whole.num_shards < _FILES_A_LANE * lanes:
             # If a file cannot be divided, reading it says why, and in which lane.
             with suppress(Exception):
-                shards = self._dataset({"row_groups": True}).num_shards
+                shards = self._shards({"row_groups": True}).count
                 surveyed["row_groups"] = self._whole.num_shards < shards <= _MOST_ROW_GROUPS
-        dataset = self._dataset(surveyed)
-        surveyed |= _surveyed(hugging_face.paths(dataset), self._balance)
+        surveyed |= _surveyed(self._shards(surveyed).paths, self._balance)
         if surveyed["row_groups"]:  # A file with no row group is one of the stream's too.
             surveyed["files"] = survey.describe(hugging_face.paths(self._whole))
-        shards = dataset.num_shards if self._is_divisible else 1
+        shards = self._shards(surveyed).count if self._is_divisible else 1
         if len(surveyed["weights"]) != shards:
             surveyed["weights"] = [1] * shards
         return [surveyed]
 
-    def _dataset(self, surveyed: dict[str, Any]) -> Any:
-        if surveyed["row_groups"] and self._by_row_group is None:
-            self._by_row_group = self._whole.reshard()
-        return self._by_row_group if surveyed["row_groups"] else self._whole
+    def _shards(self, surveyed: dict[str, Any]) -> hugging_face.Shards:
+        if (by_row_group := surveyed["row_groups"]) not in self._cut:
+            dataset = self._whole.reshard() if by_row_group else self._whole
+            self._cut[by_row_group] = hugging_face.Shards(dataset)
+        return self._cut[by_row_group]
 
     def read(self, file: int, opening: Opening, surveyed: dict[str, Any]) -> Any:
-        dataset, shards = self._dataset(surveyed), len(surveyed["weights"])
+        shards = self._shards(surveyed)
         if hugging_face.is_empty_parquet(self.name(file, surveyed)):
             return []
-        return dataset.shard(shards, file) if shards > 1 else dataset
+        return shards[file] if len(surveyed["weights"]) > 1 else shards.dataset
 
     def name(self, file: int, surveyed: dict[str, Any]) -> str:
-        paths = hugging_face.paths(self._dataset(surveyed))
+        paths = self._shards(surveyed).paths
         if len(paths) == len(surveyed["weights"]):
             return paths[file].rpartition("::")[2]
         return f"shard {file} of the data set" + (f" ({name_some(paths)})" if paths else "")
@@ -190,10 +193,10 @@ class _SharesLane:
             )
             cursor = opened(None)
         if not is_repeatable:
-            notice(
-                f"warning: reading {source.name(file, self._surveyed)} again gave other samples. "
-                "If their order differs, a resume and lanes that share a file lose and repeat "
-                "rows. Draw only from the global generators, and give the Loader shuffle=True."
+            raise DataError(
+                "Reading it again gave other samples, so a resume, or lanes that share the file, "
+                "would lose and repeat rows. Draw only from the global generators, and give the "
+                "Loader shuffle=True."
             )
         return cursor
 

@@ -53,7 +53,7 @@ class Run:
     def _earlier_run(self) -> dict[str, Any] | None:
         """The `run.json` of the run that this one resumes, from whichever host has it."""
         path, text = f"{self.files.location}/run.json", None
-        if self.world.local_rank == 0 and self.files.checkpoints():
+        if self.world.local_rank == 0 and self.files.checkpoints(verify=False):
             text = self.files.read("run.json")
         text = next(filter(None, self.world.gather(text)), None)
         try:

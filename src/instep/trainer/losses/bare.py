@@ -27,8 +27,8 @@ from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
-from instep.trainer.losses.parts import samples_of
 from instep.trainer.losses.reading import Observed, Reading, likeliest
+from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import OTHER_COUNT, Splitter, Verdict
 
 #: The kinds of a loss's terms, and for each whether its count is the usual one, or is none.
@@ -53,9 +53,9 @@ class _Function:
         self.forms: set[Form] = set()
         self.due_at, self.gap = 0.0, _FIRST_GAP
         self.changes_its_batch: bool | None = None
-        #: For the engine. A replay holds a reading as a constant, so each has its own `state`.
+        #: For the engine. A replay holds a reading as a constant, so each has its own `interpret`.
         self.function: Interpreted | None = None
-        self.state: Any = None
+        self.interpret: Any = None
         #: The type of its graph's last node, where that is the one mean that the reading names.
         self.only_node: type | None = None
 
@@ -103,10 +103,12 @@ class BareLosses(Hook):
             self._with_rows = local.micro_batches
         if known.reading and engine.parts.position.age + 1 >= known.due_at:
             self._check(key, loss_fn, batch, None)
+        # For a form of loss that is not checked yet, `check` below raises `Repeat` after the
+        # reduction. The form is then checked, and the pass run again with its reading.
         while True:
             spare, versions = _spare(local, known.changes_its_batch), _versions(local, known)
             if known.function is None or known.function.function is not loss_fn:
-                known.function = Interpreted(loss_fn, known.state, known.reading is not None)
+                known.function = Interpreted(loss_fn, known.interpret, known.reading is not None)
             try:
                 return engine.backward(known.function, local, optimizer=optimizer)
             except Repeat as repeat:
@@ -117,11 +119,11 @@ class BareLosses(Hook):
             local = spare
 
     def _adopt(self, known: _Function, reading: Reading | None) -> None:
-        if known.state is None or reading != known.reading:
+        if known.interpret is None or reading != known.reading:
             known.reading, known.function, known.only_node = reading, None, None
-            known.state = partial(self._state, known, reading)
+            known.interpret = partial(self._interpret, known, reading)
 
-    def _state(
+    def _interpret(
         self, known: _Function, reading: Reading | None, micro_batch: MicroBatch, loss: Any
     ) -> Any:
         is_usual = type(node := getattr(loss, "grad_fn", None)) is known.only_node

@@ -24,8 +24,8 @@ from instep.parallel.buffers import SavedBuffers
 from instep.parallel.sharded.exchange import forward_passes
 from instep.tensors import nested, shards
 from instep.trainer.losses import graph, steady
-from instep.trainer.losses.parts import Part, Samples
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
+from instep.trainer.losses.samples import Part, Samples
 
 SUM = "is a sum over the samples, and is stated as their mean.\nReturn instep.Sum(loss)."
 OTHER_COUNT = (

@@ -1,0 +1,79 @@
+"""Unpickling that runs none of the sender's code, for hosts that share no secret."""
+
+import dataclasses
+import pickle
+import sys
+from collections.abc import Collection
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep.comm.secret import VARIABLE
+from instep.errors import UsageError
+
+_HARMLESS = {
+    "builtins": {
+        "bytearray",
+        "complex",
+        "dict",
+        "frozenset",
+        "int",
+        "list",
+        "range",
+        "set",
+        "slice",
+    },
+    "collections": {"Counter", "OrderedDict", "defaultdict"},
+    "datetime": {"datetime", "timedelta", "timezone"},
+    "fractions": {"Fraction"},
+    "torch": {"Size", "device"},
+    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
+    "torch.storage": {"UntypedStorage"},
+    __name__: {"_load_array"},
+}
+
+
+def load_plain_data(data: bytes | memoryview, records: Collection[type] = ()) -> Any:
+    """Numbers, text, containers, tensors, arrays, errors, and instep's own or these `records`."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == ("torch.storage", "_load_from_bytes"):
+                return lambda saved: torch.load(BytesIO(saved), weights_only=True)
+            found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+            is_listed = name in _HARMLESS.get(module, ()) or any(found is r for r in records)
+            if is_listed or _is_harmless(found):
+                return super().find_class(module, name)
+            raise UsageError(
+                f"Another worker has sent a {module}.{name}. The hosts share no secret, so only "
+                f"plain data and tensors are accepted. Set {VARIABLE} to the same random text on "
+                "every host, or send plain data."
+            )
+
+    return Unpickler(BytesIO(data)).load()
+
+
+def _is_harmless(found: Any) -> bool:
+    if not isinstance(found, type):
+        return isinstance(found, torch.dtype)
+    package = found.__module__.partition(".")[0]
+    if issubclass(found, Exception):
+        return package in ("builtins", "instep")
+    is_record = issubclass(found, tuple) or dataclasses.is_dataclass(found)
+    return package == "instep" and is_record and "__call__" not in dir(found)
+
+
+def reduce_array(value: Any) -> Any:
+    """NumPy's own pickles can hold pointers. Its file format, without objects, cannot."""
+    is_plain = type(value) is np.ndarray or isinstance(value, np.number | np.bool_)
+    if not is_plain or value.dtype.hasobject:
+        return NotImplemented
+    np.save(saved := BytesIO(), value)
+    return _load_array, (saved.getvalue(), isinstance(value, np.generic))
+
+
+def _load_array(saved: bytes, is_scalar: bool) -> Any:
+    array = np.lib.format.read_array(BytesIO(saved), allow_pickle=False)
+    return array[()] if is_scalar else array

@@ -1,0 +1,137 @@
+"""instep replaces and removes only what it wrote, and keeps what a launch has promised to."""
+
+import os
+import random
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import instep
+from instep.report import page
+from tests.processes import contents, slow
+from tests.reference import cross_entropy, mlp, points, sgd
+
+RUNS = ("a", "b", "c")
+# Names beside which a run works, and names that it needs for itself.
+HARMLESS = [
+    "model.pt",
+    "model.safetensors",
+    "summary.json",
+    "report.html",
+    "metrics-abandoned-1.jsonl",
+    "model.pt.partial",
+    "checkpoints/data/train.csv",
+    "checkpoints/data/000001-shared",
+    "checkpoints/epoch-1/weights.pt",
+    "checkpoints/000900-step-2/notes.txt",
+    "tensorboard/events.out",
+]
+NEEDED = ["run.json", "metrics.jsonl", "timeline.jsonl", "checkpoints/rewinds.json"]
+KEEPS = [
+    instep.Keep(1),
+    instep.Keep(2),
+    instep.Keep(None),
+    instep.Keep(1, every=3),
+    instep.Keep(1, lowest="loss"),
+    instep.Keep(1, lowest="eval/loss"),
+    instep.Keep(1, highest="loss"),
+]
+
+
+def plant(path, choose):
+    """A file as a user's own script would write it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".pt":
+        torch.save({"weight": torch.tensor(choose.random())}, path)
+    elif path.suffix == ".safetensors":
+        save_file({"weight": torch.tensor(choose.random())}, path, {"format": "pt"})
+    else:
+        path.write_text(f'{{"step": 1, "loss": {choose.random()}}}\n')
+    return path.read_bytes()
+
+
+def train(run_dir, keep, more, killed, **options):
+    world, model = instep.init(), mlp()
+    loader = instep.Loader(points(24), 4)
+    options |= {"keep": keep, "checkpoint_every": 1, "progress": False}
+    trainer = instep.Trainer(
+        world, model, sgd(model), cross_entropy, loader, run_dir=run_dir, **options
+    )
+    end = trainer.steps + more
+    for batch in trainer.batches(end + killed):
+        if trainer.steps == end:
+            os.kill(os.getpid(), signal.SIGKILL)
+        trainer.step(batch)
+        trainer.evaluate(
+            lambda *given: {"loss": cross_entropy(*given)}, instep.Loader(points(8), 8)
+        )
+
+
+def launch(*arguments, **options):
+    try:
+        instep.launch(lambda: train(*arguments, **options), workers=1)
+    except instep.InstepError as error:
+        assert "SIGKILL" in str(error) or "did not write" in str(error), error
+
+
+def listed(run):
+    return instep.SavedRun(run).checkpoints()
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 8))])
+def test_no_sequence_of_commands_changes_a_users_file_or_loses_a_promised_checkpoint(seed):
+    choose = random.Random(seed)
+    names = {run: choose.sample(HARMLESS, 7) for run in RUNS}
+    names["c"].append(choose.choice(NEEDED))
+    users = {(p := Path(run, name)): plant(p, choose) for run in RUNS for name in names[run]}
+    promised, bests = set(), {}
+    for action in ["train", *choose.choices(["train", "train", "rewind", "fork", "export"], k=11)]:
+        started = [run for run in RUNS if listed(run)]
+        run = choose.choice(RUNS if action == "train" and started else started or ["a"])
+        before, saved = listed(run), instep.SavedRun(run)
+        if action == "train":
+            keep, killed = choose.choice(KEEPS), choose.random() < 0.4
+            origin = {"start_from": choose.choice(started)} if started and not before else {}
+            launch(run, keep, choose.randint(2, 4), killed, **origin)
+            new = [each for each in listed(run) if each.path not in {c.path for c in before}]
+            promised |= {c.path for c in new if keep.last is None or keep.pins(c.steps)}
+            if keep.lowest or keep.highest:  # Only a better one at the same goal replaces a best.
+                bests[run, bool(keep.highest)] = {each.path for each in listed(run) if each.best}
+        with suppress(instep.UsageError, instep.CheckpointError):
+            if action == "rewind":
+                saved.rewind(choose.choice(before))
+                bests = {key: path for key, path in bests.items() if key[0] != run}
+            elif action == "fork":
+                saved.fork(choose.choice(RUNS), choose.choice(before))
+            elif action == "export":
+                page.write([run])
+                saved.export(choose.choice([*users, Path(run, "new.pt")]))
+        assert {path: path.read_bytes() for path in users} == users
+        kept = {each.path: each for run in RUNS for each in listed(run)}
+        for path in promised.union(*bests.values()):
+            assert kept[path].status != "damaged"
+            assert instep.SavedRun(path.partition("/checkpoints/")[0]).weights(kept[path])
+    assert any(map(listed, RUNS)) and not listed("c")
+
+
+def test_a_run_beside_a_users_model_writes_its_own_under_another_name():
+    mine = plant(Path("run/model.pt"), random.Random(0))
+    launch("run", 1, 2, False)
+    assert Path("run/model.pt").read_bytes() == mine
+    assert torch.load("run/model.instep.pt").keys() == mlp().state_dict().keys()
+
+
+def test_export_replaces_its_own_file_and_no_other():
+    launch("run", 1, 2, False)
+    Path("train.py").write_text("mine")
+    for name in ("out.pt", "out.safetensors") * 2:
+        instep.SavedRun("run").export(name)
+    before = contents(".")
+    for name in ("train.py", "best", "new/"):
+        with pytest.raises(instep.InstepError):
+            instep.SavedRun("run").export(name)
+    assert contents(".") == before
