@@ -57,7 +57,7 @@ def accelerate(work: Workload, _: Path) -> Training:
 
 
 def fabric(work: Workload, _: Path) -> Training:
-    from lightning_fabric import Fabric
+    from lightning.fabric import Fabric
 
     runner, model = (
         Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size()),

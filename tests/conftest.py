@@ -22,6 +22,8 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 # The tests compare with references on the CPU, and take a GPU only where they are told to.
 if not devices.is_real():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A pool of compiler processes would outlive its test.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 # Each worker would otherwise import these again, to unpickle a test's function.
 server._START = f"import hypothesis, pytest, importlib.metadata; {server._START}"
 

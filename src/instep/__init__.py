@@ -22,11 +22,13 @@ from typing import TYPE_CHECKING, Any
 from instep.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from instep.adapters.prepare import prepare as prepare
     from instep.base.means import Mean as Mean
     from instep.base.means import Sum as Sum
     from instep.checkpoint.keep import Keep as Keep
     from instep.checkpoint.saved_run import Checkpoint as Checkpoint
     from instep.checkpoint.saved_run import SavedRun as SavedRun
+    from instep.data.dealer import Dealer as Dealer
     from instep.data.lanes.stream import Stream as Stream
     from instep.data.loader import Loader as Loader
     from instep.engine.carried import carried as carried
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the command line and the launcher never import torch.
 _NAMES = {
+    "adapters.prepare": "prepare",
+    "data.dealer": "Dealer",
     "engine.carried": "carried",
     "engine.engine": "Engine",
     "checkpoint.keep": "Keep",

@@ -93,6 +93,14 @@ class World:
         for later in range(turn, 2):
             self.group.gather(f"main_first (turn {later + 1})", unlimited=True)
 
+    def generator_state(self) -> dict[str, Any]:
+        """Of the global generators of torch, NumPy and `random`, as for a checkpoint. Local."""
+        return rng.get_state(self.device)
+
+    def set_generator_state(self, state: dict[str, Any]) -> None:
+        """Local."""
+        rng.set_state(state, self.device)
+
     def arithmetic(self) -> dict[str, Any]:
         """What decides the bits that this worker computes, besides the program. Local."""
         processor, threads = processor_name(self.device), torch.get_num_threads()
@@ -100,7 +108,7 @@ class World:
 
 
 def init(
-    seed: int = 0,
+    seed: int | None = 0,
     *,
     exact: bool = False,
     device: str | torch.device | None = None,
@@ -111,6 +119,7 @@ def init(
 
     Args:
         seed: For torch, NumPy and `random`, and for all that instep draws. Equal on all workers.
+            With None, all go on with worker 0's generators as the script has left them.
         exact: Give the same bits on any number of workers. Loaders then need a `micro_batch`.
         device: "cpu" or "cuda"; by default a GPU for each worker, where there are GPUs.
             With an index, as in "cuda:0", workers may share one.
@@ -121,7 +130,7 @@ def init(
     A later call in the same process seeds again, and keeps the first call's group and timeout.
     """
     global _job
-    seed = whole_number("seed", seed, least=0)
+    seed = None if seed is None else whole_number("seed", seed, least=0)
     if threads is not None:
         threads = whole_number("threads", threads)
     if not isinstance(timeout, int | float) or not timeout > 0:
@@ -135,9 +144,13 @@ def init(
         raise UsageError(f"This process has joined on {joined}. Restart it to use {wanted}.")
     _job.group.require_same("init", {"init's seed": seed, "init's exact": exact})
 
+    if seed is None:
+        seed, state = _job.group.broadcast("init", (torch.initial_seed(), rng.get_state(joined)))
+        rng.set_state(state, joined)
+    else:
+        rng.seed_everything(seed)
     world = World(_job, seed, exact, joined)
     torch.set_num_threads(threads or (1 if exact else _default_threads(world)))
-    rng.seed_everything(seed)
     if exact:
         (_, first), *others = world.group.first_two("init", world.arithmetic()).items()
         for rank, theirs in others:

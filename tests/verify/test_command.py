@@ -44,8 +44,7 @@ def test_a_sound_script_gets_none(name, verified):
     # It passes by being checked, and not by being given up on.
     checked = answer.partition("Not checked:")[0]
     assert ("a resume" in checked) == (name != "an unseeded generator"), answer
-    untold = ("an unseeded generator", "collectives of its own")
-    assert ("two uneven parts" in checked) == (name not in untold), answer
+    assert ("two uneven parts" in checked) == (name != "collectives of its own"), answer
 
 
 @pytest.mark.slow

@@ -61,6 +61,8 @@ def _subgraph(
     for node in inputs:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta = node.meta
+        # Dynamo's own attributes, which it reads when it splits a graph into buckets.
+        vars(copies[node]).update({k: v for k, v in vars(node).items() if "dynamo" in k})
     for node in whole.graph.nodes:
         if node.op not in ("placeholder", "output") and keeps(node):
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -149,17 +149,26 @@ class Engine:
             choice = self.parts.optimizers.step(optimizer)
         self.parts.position.count_update(choice)
 
-    def map(self, fn: Callable[[Any, Any], Any], micro_batches: MicroBatches) -> list[Any]:
+    def seek(self, steps: int) -> None:
+        """For a framework that makes the updates itself: it has made `steps` of them. Local."""
+        self.parts.position.seek(whole_number("steps", steps, least=0))
+
+    def map(
+        self, fn: Callable[[Any, Any], Any], micro_batches: MicroBatches, *, start: int = 0
+    ) -> list[Any]:
         """The results of `fn(model, micro_batch)` for all micro-batches, in order, on every worker.
 
         It runs without gradients, in the model's current mode, and each call draws anew. A result
-        is any nest of tensors, numbers and text. Its tensors arrive on the worker's device.
+        is any nest of tensors, numbers and text. Its tensors arrive on the CPU if they were there,
+        and otherwise on the worker's device. With `start`, the call goes on with the last one's
+        sequence at that number, so the draws do not depend on how a long one was divided.
         """
         batch = self._own_part(micro_batches, least=0)
         given = None if batch is micro_batches else micro_batches
         with self.averaged("map"):
             inference = Inference(self.world, self.model, self.autocast)
-            return inference.map(fn, batch, given, self.parts.position.next_draws())
+            key = self.parts.position.next_draws(continues=start > 0)
+            return inference.map(fn, batch, given, key, start)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The block in which a forward pass has the engine's `precision`. Local."""

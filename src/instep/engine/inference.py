@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from instep.base import rng
-from instep.base.batches import LocalBatch, loaded
+from instep.base.batches import LocalBatch, MicroBatch, loaded
+from instep.device import CPU
 from instep.engine.carried import nothing_carried
 from instep.engine.global_loss import gather_rows, own_copy
 from instep.errors import MismatchError
@@ -60,14 +61,19 @@ class Inference:
         return output
 
     def map(
-        self, fn: BatchFunction, batch: LocalBatch, given: Sequence[Any] | None, key: rng.Key
+        self,
+        fn: BatchFunction,
+        batch: LocalBatch,
+        given: Sequence[Any] | None,
+        key: rng.Key,
+        start: int,
     ) -> list[Any]:
         """`given` has the micro-batches, unless `batch` has loaded them."""
         mine: list[tuple[int, Any]] | Exception = []
         with self.opened():
             try:
                 mine = [
-                    (each.number, self._result(fn, each.data, given, each.number, key))
+                    (each.number, self._result(fn, each, given, (*key, start + each.number)))
                     for each in batch.micro_batches
                     if each.samples
                 ]
@@ -76,14 +82,26 @@ class Inference:
             except Exception as error:
                 mine = error
         # The length is in the call's name, so that workers that differ in it find out.
-        gathered = gather_rows(self.world.group, f"map of {batch.size}", mine, self.world.device)
-        return [result for _, result in gathered]
+        gathered = gather_rows(self.world.group, f"map of {batch.size}", mine, CPU)
+        return [self._placed(*each) for _, each in gathered]
 
     def _result(
-        self, fn: BatchFunction, data: Any, given: Sequence[Any] | None, number: int, key: rng.Key
-    ) -> Any:
+        self, fn: BatchFunction, micro_batch: MicroBatch, given: Sequence[Any] | None, key: rng.Key
+    ) -> tuple[Any, list[bool]]:
+        """With it comes whether each of its tensors is on the CPU."""
+        data, on_cpu = micro_batch.data, []
         if given is not None:
-            self._rng.seed(self.world.seed, *key, number, "load")
-            data = given[number]
-        # A copy at once, since a result may be a view of what the next call overwrites.
-        return nested.map_tensors(self.call(fn, data, (*key, number)), own_copy)
+            self._rng.seed(self.world.seed, *key, "load")
+            data = given[micro_batch.number]
+
+        def copied(value: Any) -> Any:
+            on_cpu.append(getattr(value, "is_cpu", False))
+            return own_copy(value)  # At once, since it may be a view that the next call overwrites.
+
+        return nested.map_tensors(self.call(fn, data, key), copied), on_cpu
+
+    def _placed(self, result: Any, on_cpu: list[bool]) -> Any:
+        if self.world.device == CPU:
+            return result
+        stays = iter(on_cpu)
+        return nested.map_tensors(result, lambda t: t if next(stays) else t.to(self.world.device))

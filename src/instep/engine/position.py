@@ -29,6 +29,10 @@ class Position:
         self.is_stated = True
         self._move_to(epoch, batch)
 
+    def seek(self, steps: int) -> None:
+        self.steps = steps
+        self._move_to(-1, steps)
+
     def _move_to(self, epoch: int, batch: int) -> None:
         self._epoch, self._batch, self._passes, self._maps = epoch, batch, 0, 0
         self._updated: set[int] = set()
@@ -52,9 +56,9 @@ class Position:
     def count_pass(self) -> None:
         self._passes += 1
 
-    def next_draws(self) -> rng.Key:
-        """A key for the seeds of a call without gradients, which no other call has."""
-        self._maps += 1
+    def next_draws(self, continues: bool = False) -> rng.Key:
+        """A key for the seeds of a call without gradients: its own, or the last call's."""
+        self._maps += not continues
         return "map", self._epoch, self._batch, self._maps
 
     def count_update(self, choice: Choice) -> None:

@@ -109,6 +109,7 @@ class _Agent(api.SimpleElasticAgent):
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
         if (workers := self._signals.workers) is not None:
+            workers.stop(signal.SIGKILL)
             workers.kill()
             workers.wait()
 

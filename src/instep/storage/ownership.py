@@ -133,7 +133,7 @@ class OwnedFolder:
                 [] if _PIECES.fullmatch(name) else [f"{name}/{n}" for n in self.plain.sizes(name)]
             )
             free = [each for each in inside or [name] if self.is_free(each)]
-            ours += [name] if free == inside else free
+            ours += [name] if inside and free == inside else free
         if ours:
             self._lock.verify()
             self.plain.remove(ours)

@@ -75,6 +75,11 @@ class _Verification:
                 where = f" on {workers} workers"
             answer.findings.append(Finding("fails", f"the script fails{where}:\n{error}"))
             return answer
+        if whole.has_a_loop_of_its_own:
+            self._check_workers(whole, whole)
+            answer.unchecked.append("a resume, whose checkpoints are the script's or its trainer's")
+            answer.unchecked.append(f"all that follows step {max(whole.moments)}")
+            return answer
         probed = self._check_losses(whole)
         answer.findings += whole.findings
         self._check_workers(whole, probed or whole)
@@ -141,7 +146,7 @@ class _Verification:
     def _run(self, name: str, workers: int, start: int | None = None, **more: Any) -> Record:
         """With `start`, it goes on from the first run's checkpoint of that step."""
         run_dir = self._root / name
-        if start is not None:
+        if start is not None and (self._root / "whole").exists():
             more["start"] = min((self._root / "whole").glob(f"checkpoints/*-step-{start}"))
         orders = Orders(self._root, run_dir, self._steps, self._workers, **more)
         target = pickled(partial(_in_worker, self._script, orders))
@@ -157,6 +162,6 @@ class _Verification:
         record = outcome.result and pickle.loads(outcome.result)
         if not record or not record.moments:
             raise UsageError(
-                f"{self._script.name} took no step with instep.Trainer, so nothing can be verified."
+                f"{self._script.name} took no step with instep, so nothing can be verified."
             )
         return record

@@ -8,6 +8,10 @@ from typing import NamedTuple
 EPOCH_STEPS = 3
 
 
+class Enough(BaseException):
+    """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
+
+
 @dataclass(frozen=True)
 class Orders:
     #: The one folder whose files outlast a run.
@@ -66,6 +70,8 @@ class Record:
     #: Why one worker cannot be expected to give the bits of several, if there is a reason.
     depends_on_workers: str | None = None
     has_own_collectives: bool = False
+    #: It uses an `Engine`, itself or through `prepare`, and no `Trainer`.
+    has_a_loop_of_its_own: bool = False
     loss_line: str = ""
     global_batch: int | None = None
     micro_batch: int | None = None

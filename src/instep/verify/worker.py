@@ -32,34 +32,32 @@ from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import Splitter, Verdict
 from instep.trainer.trainer import Trainer
 from instep.verify import variables
-from instep.verify.records import EPOCH_STEPS, Finding, Moment, Orders, Record
+from instep.verify.engines import RecordingEngine
+from instep.verify.records import EPOCH_STEPS, Enough, Finding, Moment, Orders, Record
 
 _EVALUATED_BATCHES, _PROBES = 2, 3
 
 
-class _Enough(BaseException):
-    """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
-
-
-def run(script: Callable[[], None], orders: Orders) -> Record | None:
-    """None if the script made no trainer."""
+def run(script: Callable[[], None], orders: Orders) -> Record:
     for stream, path in enumerate([Path(os.devnull), orders.errors], 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-    RecordingTrainer.orders = orders
-    vars(instep).update(Trainer=RecordingTrainer, shard=_without_sharding)
+    RecordingTrainer.orders = RecordingEngine.orders = orders
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    vars(instep).update(Trainer=RecordingTrainer, Engine=RecordingEngine, shard=_without_sharding)
     try:
         script()
     except SystemExit as stop:
         if stop.code:
             raise
-    except _Enough:
+    except Enough:
         pass
     except Exception:  # The probes call loss_fn in ways that a script need not survive.
         if not orders.probes or RecordingTrainer.first is None:
             raise
     at_exit.forget(str(orders.run_dir))
     background.wait_for_all()
-    return None if RecordingTrainer.first is None else RecordingTrainer.first.conclude()
+    return RecordingTrainer.first.conclude() if RecordingTrainer.first else RecordingEngine.record
 
 
 def _without_sharding(*arguments: Any, **options: Any) -> nn.Module:
@@ -92,7 +90,7 @@ class RecordingTrainer(Trainer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if self.first is not None:
             self.first.record.unchecked.append(f"the second Trainer, at {current_line()}")
-            raise _Enough
+            raise Enough
         given = inspect.signature(Trainer.__init__).bind(self, *arguments, **options)
         given.apply_defaults()
         values, self.record = given.arguments, Record()
@@ -193,7 +191,7 @@ class RecordingTrainer(Trainer):
             self.steps, Moment(checksums.of_model(self.model), rates, found)
         )
         if self.steps >= self.orders.steps:
-            raise _Enough
+            raise Enough
 
     def _probe(self, batch: Batch, loss_fn: Any, optimizer: Any) -> None:
         verdicts = self._probed.setdefault(line_of(loss_fn), [])

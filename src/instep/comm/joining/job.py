@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +25,13 @@ from instep.comm.watchdog.idle import IdleWatch
 from instep.comm.watchdog.thread import Reporter, Watchdog
 from instep.errors import InstepError, WorkerError, notice
 from instep.topology import hardware
-from instep.topology.launchers import Topology, detect, mpi_world, refuse_unused_allocation
+from instep.topology.launchers import (
+    Topology,
+    by_launcher,
+    detect,
+    mpi_world,
+    refuse_unused_allocation,
+)
 from instep.tracebacks import describe
 
 # Above this, the group for the user's own calls connects two workers only once they exchange.
@@ -52,7 +58,7 @@ class Job:
 def join(wanted: torch.device | None, timeout: float) -> Job:
     adopted = dist.is_initialized()
     if adopted:
-        topology = Topology("env", dist.get_rank(), dist.get_world_size(), None)
+        topology = _adopted_topology()
     else:
         refuse_unused_allocation(os.environ)
         topology = detect(os.environ)
@@ -85,6 +91,16 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
     idle = IdleWatch(timeout, watchdog.nobody_waits if watchdog else lambda: True, runs=rank == 0)
     group = Group(transport, [range(size)])
     return Job(launcher, met.own["cores"], names, group, watchdog, idle, timeout)
+
+
+def _adopted_topology() -> Topology:
+    """The launcher's word counts where the group is the one that it has described."""
+    alone = Topology("env", dist.get_rank(), dist.get_world_size(), None)
+    with suppress(InstepError):
+        told = by_launcher(os.environ)
+        if (told.rank, told.size) == (alone.rank, alone.size) and told.master:
+            return told
+    return alone
 
 
 def host_names(shared: Json) -> list[str]:

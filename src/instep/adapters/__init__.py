@@ -1,0 +1,1 @@
+"""`prepare`, for other libraries' trainers. It uses instep's public names alone."""

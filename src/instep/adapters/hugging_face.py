@@ -1,0 +1,403 @@
+"""transformers' `Trainer`, and through it those of TRL and sentence-transformers."""
+
+import copy
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import DistributedType
+from torch import nn
+from transformers import TrainerCallback
+
+import instep
+from instep.adapters.steps import STOPPED, Steps, accumulation, mix_in, noting_signals, refusal
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+
+_OWN_FILE, _LAST_FILE = "instep_state.pth", "trainer_state.json"
+_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate")
+_GENERATING = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "OnlineDPOTrainer")
+#: How the libraries' own tallies add up, so that no trial has to find it out.
+_RULES: dict[tuple[str, ...], str] = {
+    ("trainer", "_metrics"): "append",
+    ("trainer", "_metrics", "train", "num_tokens"): "own",
+    ("trainer", "_metrics", "eval", "num_tokens"): "own",
+    ("trainer", "_total_train_tokens"): "sum",
+    ("trainer", "accum_loss_components"): "sum",
+}
+_saves = Counter[str]()
+
+
+@dataclass
+class _Prepared:
+    exact: bool
+    world: instep.World
+    steps: Any = None
+    feed: Any = None
+    signals: list[int] = field(default_factory=list)
+    #: What a checkpoint says of the place in the data, until the training has gone on from there.
+    restored: dict[str, Any] | None = None
+
+
+def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
+    _refuse_what_cannot_work(trainer)
+    args = trainer.args
+    world = instep.init(None, exact=exact, device=args.device)
+    if trainer.train_dataset is not None:
+        setting = "gradient_accumulation_steps"
+        count = accumulation(
+            world, getattr(args, setting), args.train_batch_size, global_batch, setting
+        )
+        setattr(args, setting, count)
+    mix_in(trainer, _Dealing)
+    trainer.instep = _Prepared(exact, world)
+    _believe_it_is_alone(trainer)
+
+
+def _refuse_what_cannot_work(trainer: Any) -> None:
+    args, optimizer = trainer.args, str(trainer.args.optim).lower()
+    names = [kind.__name__ for kind in type(trainer).__mro__]
+    is_split = trainer.is_model_parallel or getattr(args, "parallelism_config", None)
+    is_split = is_split or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    in_the_pass = "lomo" in optimizer or "layerwise" in optimizer
+    generating = next((name for name in _GENERATING if name in names), None)
+    sharding = "Leave it out. A model that needs sharding can use instep.shard and instep.Trainer."
+    for what, applies, remedy in [
+        ("DeepSpeed", trainer.is_deepspeed_enabled, sharding),
+        ("FSDP", trainer.is_fsdp_enabled or args.fsdp, sharding),
+        ("a model that is split over devices", is_split, sharding),
+        (
+            "DataParallel",
+            args.n_gpu > 1,
+            "Start it with instep run or torchrun, or show it one GPU.",
+        ),
+        ("auto_find_batch_size", args.auto_find_batch_size, "Set the batch size yourself."),
+        (f"optim={args.optim}", in_the_pass, "Choose one that updates after the backward pass."),
+        (generating, generating, "Write the loop with Engine.map, as examples/grpo.py does."),
+    ]:
+        if applies:
+            raise refusal(str(what), remedy)
+
+
+def _believe_it_is_alone(trainer: Any) -> None:
+    """Every `TrainingArguments` sets accelerate's state anew from the launcher's variables."""
+    world, args = trainer.instep.world, trainer.args
+    for state in (PartialState(), trainer.accelerator.state):
+        state.distributed_type, state.num_processes = DistributedType.NO, 1
+        state.process_index = world.rank
+        state.local_process_index = world.local_rank if args.save_on_each_node else world.rank
+    trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = world.is_main
+
+
+class _Feed:
+    """Stands for a loader. The loop gets a `_Place` for each of its batches."""
+
+    def __init__(self, trainer: Any, loader: Any, micro_batches: int) -> None:
+        self._loader, self._prepared, self._epoch, self.skipped = loader, trainer.instep, 0, 0
+        plain = getattr(loader, "base_dataloader", loader)
+        self.dealer = instep.Dealer(trainer.instep.steps, plain, micro_batches)
+        #: The epoch and the batch from which a resume would go on.
+        self._epochs_before, self.place = 0, (0, 0)
+        self.reduce_logits = trainer.preprocess_logits_for_metrics
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator["_Place"]:
+        restored = self._prepared.restored if self is self._prepared.feed else None
+        start, self.skipped, state = self.skipped, 0, None
+        if restored:
+            self._prepared.restored = None
+            # The trainer takes a stream for one endless epoch, also where it has started again.
+            if start and not _has_length(self._loader):
+                self._epochs_before, start = restored["epoch"] - self._epoch, restored["batches"]
+            state = restored["dealer"] if start else None
+        epoch = self._epochs_before + self._epoch
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+        return self._places(self.dealer.epoch(epoch, start=start, state=state))
+
+    def _places(self, steps: Iterator[Any]) -> Iterator["_Place"]:
+        is_accelerates = hasattr(self._loader, "begin")
+        if is_accelerates:
+            self._loader.begin()
+        try:
+            for step in steps:
+                shared: dict[str, Any] = {}
+                for number in range(len(step)):
+                    yield _Place(self, step, number, shared)
+        finally:
+            if is_accelerates:
+                self._loader.end()
+
+    def tell_accelerate(self, step: Any, is_at_end: bool) -> None:
+        """At a loader's end, `gather_for_metrics` cuts its result to the last batch's samples."""
+        if hasattr(self._loader, "begin"):
+            self._loader.end_of_dataloader = is_at_end
+            if not _has_length(self._loader):
+                self._loader.remainder = step.sizes[-1] if is_at_end else -1
+
+
+class _Place(dict[str, Any]):
+    """Stands for a micro-batch, and has the few inputs that the loop itself looks at."""
+
+    def __init__(self, feed: _Feed, step: Any, number: int, shared: dict[str, Any]) -> None:
+        super().__init__(samples=torch.empty(step.sizes[number] or 0, 0))
+        self.feed, self.step, self.number, self.shared = feed, step, number, shared
+        self.operations = 0
+
+
+def _has_length(loader: Any) -> bool:
+    with suppress(TypeError):
+        return len(loader) >= 0
+    return False
+
+
+class _Dealing(_Trainer):
+    """Comes before the trainer's own class, whose methods then see only real micro-batches."""
+
+    instep: _Prepared
+
+    @contextmanager
+    def _started(self) -> Iterator[None]:
+        prepared = self.instep
+        if prepared.steps is not None:
+            yield
+            return
+        prepared.world = instep.init(None, exact=prepared.exact, device=self.args.device)
+        _believe_it_is_alone(self)
+        try:
+            yield
+        finally:
+            prepared.steps = prepared.feed = None
+
+    def _steps(self) -> Steps:
+        prepared = self.instep
+        if prepared.steps is None:
+            others = {
+                name: each
+                for name, each in vars(self).items()
+                if isinstance(each, nn.Module) and name not in ("model", "model_wrapped")
+                if all(p.device == prepared.world.device for p in each.parameters())
+            }
+            modules = {"model": self.model} | others
+            prepared.steps = Steps(prepared.world, modules, {"trainer": self} | modules, _RULES)
+        return prepared.steps
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        prepared = self.instep
+        with self._started(), noting_signals(prepared.signals):
+            folder = prepared.world.broadcast(_whole_checkpoint(self, resume_from_checkpoint))
+            prepared.restored = None
+            if isinstance(folder, str) and (saved := Path(folder, _OWN_FILE)).exists():
+                prepared.restored = torch.load(saved, weights_only=True)
+            self.add_callback(agreeing := _Agreeing(self))
+            try:
+                output = super().train(folder, *arguments, **options)
+            finally:
+                self.remove_callback(agreeing)
+            if self.args.load_best_model_at_end:  # Another host may not see worker 0's files.
+                prepared.steps = None
+                self._steps()
+        return output
+
+    def get_train_dataloader(self) -> Any:
+        loader, prepared = super().get_train_dataloader(), self.instep
+        if self.is_in_train and prepared.feed is None:
+            self._steps()
+            prepared.feed = _Feed(self, loader, self.args.gradient_accumulation_steps)
+            return prepared.feed
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        dataloader.skipped = num_batches
+        return dataloader
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if (first := next(epoch_iterator, None)) is None:
+            return [], None
+        step = first.step
+        places = [first, *islice(epoch_iterator, len(step) - 1)]
+        first.feed.tell_accelerate(step, step.is_last)
+        first.feed.place = (
+            (step.epoch + 1, 0) if step.is_last else (step.epoch, step.first + len(step))
+        )
+        own, items = super().get_batch_samples(iter(step.own.values()), len(step.own), device)
+        step.own = dict(zip(step.own, own, strict=True))
+        looked_at: tuple[str, ...] = ()
+        if self.args.include_num_input_tokens_seen != "no":
+            looked_at = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
+        outlines = {
+            number: (
+                super(_Dealing, self).floating_point_ops(inputs),
+                {k: inputs[k] for k in looked_at if k in inputs},
+            )
+            for number, inputs in step.own.items()
+        }
+        gathered = self.instep.world.gather((items if step.own else None, outlines))
+        for number, (operations, inputs) in (
+            each for _, found in gathered for each in found.items()
+        ):
+            places[number].operations = operations
+            places[number].update(inputs)
+        counts = [count for count, _ in gathered if count is not None]
+        total = sum(count.cpu() if torch.is_tensor(count) else count for count in counts)
+        return places, (total.to(device) if torch.is_tensor(total) else total) if counts else None
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return (
+            inputs.operations if isinstance(inputs, _Place) else super().floating_point_ops(inputs)
+        )
+
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(inputs, _Place):
+            return super().training_step(model, inputs, *arguments, **options)
+        plain, step = super().training_step, inputs.step
+
+        def run(number: int) -> tuple[Any, Any]:
+            loss = plain(model, copy.copy(step[number]), *arguments, **options)
+            return loss, loss
+
+        if not inputs.number:
+            # As the trainer's own method does, on a worker that has no micro-batch too.
+            for each in (model, self.optimizer):
+                if callable(getattr(each, "train", None)):
+                    each.train()
+            inputs.shared["outcomes"] = self._steps().train(self.state.global_step, step, run)
+        return self._apply(inputs)
+
+    def _apply(self, place: _Place) -> Any:
+        result = self._steps().effects.apply(place.shared["outcomes"][place.number])
+        if hasattr(self, "_total_train_tokens") and hasattr(self, "_metrics"):
+            mode = "train" if self.model.training else "eval"
+            self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
+        return result
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        with self._started():
+            at_once = self._steps().evaluated_at_once()
+            feed = _Feed(self, dataloader, at_once)
+            # The worker that has the logits reduces them, before they are sent.
+            self.preprocess_logits_for_metrics = None
+            try:
+                return super().evaluation_loop(feed, *arguments, **options)
+            finally:
+                self.preprocess_logits_for_metrics = feed.reduce_logits
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(inputs, _Place):
+            return super().prediction_step(model, inputs, *arguments, **options)
+        plain, step, feed = super().prediction_step, inputs.step, inputs.feed
+
+        def run(number: int) -> tuple[Any, Any]:
+            feed.tell_accelerate(step, step.is_last and number == len(step) - 1)
+            loss, logits, labels = plain(model, copy.copy(step[number]), *arguments, **options)
+            if feed.reduce_logits and logits is not None:
+                logits = feed.reduce_logits(logits, labels)
+            wanted = dict(step[number]) if "inputs" in self.args.include_for_metrics else {}
+            return loss, ((loss, logits, labels), wanted)
+
+        if not inputs.number:
+            inputs.shared["outcomes"] = self._steps().evaluate(self.state.global_step, step, run)
+        feed.tell_accelerate(step, step.is_last and inputs.number == len(step) - 1)
+        predicted, wanted = self._apply(inputs)
+        inputs.clear()
+        inputs.update(wanted)
+        return predicted
+
+    def save_model(self, output_dir: Any = None, *arguments: Any, **options: Any) -> None:
+        """The others wait for worker 0. It waits for nobody, so it may also call this alone."""
+        world, folder = self.instep.world, str(output_dir or self.args.output_dir)
+        if self.args.should_save:
+            super().save_model(output_dir, *arguments, **options)
+        if world.size > 1:
+            _saves[folder] += 1
+            store, key = dist.group.WORLD.get_group_store(), f"saved {_saves[folder]} {folder}"  # type: ignore[union-attr]
+            store.set(key, "") if world.is_main else store.wait([key], timedelta(hours=1))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:  # A trainer that is alone writes one file, whatever its rank.
+            super()._save_rng_state(output_dir)
+            if (feed := self.instep.feed) is not None:
+                place = {"epoch": feed.place[0], "batches": feed.place[1]}
+                torch.save(
+                    place | {"dealer": feed.dealer.state_dict()}, Path(output_dir, _OWN_FILE)
+                )
+
+
+class _Agreeing(TrainerCallback):
+    """The last callback. What any worker has decided, all do."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._is_stopping = trainer, False
+
+    def on_train_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        self._trainer.instep.steps.begin_training(getattr(optimizer, "optimizer", optimizer))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_stopping = self._agree(control, bool(self._trainer.instep.signals))
+        control.should_save |= self._is_stopping
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._agree(control, False)
+        control.should_save |= self._is_stopping
+
+    on_epoch_end = on_evaluate
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._agree(control, False)  # By then worker 0 has written all of it.
+        if self._is_stopping:
+            self._trainer.instep.world.note(f"saved at step {state.global_step}, after a signal.")
+            raise SystemExit(STOPPED)
+
+    def _agree(self, control: Any, is_signalled: bool) -> bool:
+        mine = [*(getattr(control, name) for name in _DECISIONS), is_signalled]
+        *decisions, is_signalled = map(
+            any, zip(*self._trainer.instep.world.gather(mine), strict=True)
+        )
+        vars(control).update(zip(_DECISIONS, decisions, strict=True))
+        return is_signalled
+
+
+def _whole_checkpoint(trainer: Any, wanted: Any) -> Any:
+    """The one asked for, or the newest before it if a kill has left it half written."""
+
+    def is_whole(folder: Path) -> bool:
+        with suppress(OSError, ValueError):
+            return bool(json.loads((folder / _LAST_FILE).read_bytes()))
+        return False
+
+    def step_of(folder: Path) -> int:
+        number = folder.name.removeprefix("checkpoint-")
+        return int(number) if number.isdecimal() else -1
+
+    if not wanted or (wanted is not True and is_whole(Path(wanted))):
+        return wanted and os.fspath(wanted)
+    above = Path(trainer.args.output_dir) if wanted is True else Path(wanted).parent
+    found = [each for each in above.glob("checkpoint-*") if step_of(each) >= 0 and is_whole(each)]
+    if wanted is not True:
+        found = [
+            each
+            for each in found
+            if Path(wanted).exists() and step_of(each) < step_of(Path(wanted))
+        ]
+    return str(max(found, key=step_of)) if found else wanted

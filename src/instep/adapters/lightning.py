@@ -1,0 +1,391 @@
+"""Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
+
+import copy
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
+from itertools import chain, count
+from operator import call
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import instep
+from instep.adapters.attributes import Snapshot
+from instep.adapters.logged import LoggedCalls
+from instep.adapters.steps import STOPPED, Steps, accumulation, mix_in, noting_signals, refusal
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+_KEY = "instep"
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+_STAGES = ("train", "validation", "test", "predict")
+_BATCH_HOOKS = [f"on_{stage}_batch_{end}" for stage in _STAGES for end in ("start", "end")]
+# These have hooks for batches, and do not look at them.
+_BLIND = ("Checkpoint", "ProgressBar", "LearningRateMonitor", "Timer", "DeviceStatsMonitor")
+
+
+def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
+    base = next(each for each in type(trainer).__mro__[::-1] if each.__name__ == "Trainer")
+    pl, strategy = import_module(base.__module__.partition(".trainer")[0]), trainer.strategy
+    if not isinstance(strategy, pl.strategies.SingleDeviceStrategy) or "XLA" in repr(strategy):
+        raise refusal(
+            type(strategy).__name__,
+            "Give Trainer devices=1 and no strategy, and start the workers with instep run.",
+        )
+    world = instep.init(None, exact=exact, device=strategy.root_device.type)
+    mix_in(strategy, _Dealing)
+    mix_in(trainer, _ShowingPlainLoaders)
+    strategy.pl, strategy.world, strategy.global_batch = pl, world, global_batch
+    strategy.global_rank, strategy.local_rank = world.rank, world.local_rank
+    pl.utilities.rank_zero_only.rank = world.rank
+    if not any(isinstance(each, _Agreeing) for each in trainer.callbacks):
+        trainer.callbacks.append(type("Agreeing", (_Agreeing, pl.Callback), {})())
+
+
+class _Feed:
+    """Stands for a loader. The loop gets its batches only where a hook may look at them."""
+
+    def __init__(self, strategy: "_Dealing", loader: Any, trains: bool) -> None:
+        self.loader, self._strategy, self._trains = loader, strategy, trains
+        steps, trainer = strategy.steps, strategy.trainer
+        size = (lambda: trainer.accumulate_grad_batches) if trains else steps.evaluated_at_once
+        self.dealer = instep.Dealer(steps, loader, size)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("loader", "state_dict", "load_state_dict"):  # The dealer keeps the place.
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, restored = self._strategy.trainer, self._strategy.restored
+        #: For each batch that the loop has fetched and not yet begun, its step and number.
+        self.places: deque[tuple[Any, int]] = deque()
+        if not self._trains:
+            return self._batches(self.dealer.epoch(0))
+        epoch, start, state = restored or (trainer.current_epoch, 0, None)
+        if restored and hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        steps = partial(self.dealer.epoch, epoch, start=start, stop=self._stop(), state=state)
+        # On its way back into an epoch Lightning draws, so the generators are set after that.
+        return self._batches(chain.from_iterable(map(call, [steps])) if restored else steps())
+
+    def _stop(self) -> int | None:
+        limit = self._strategy.trainer.limit_train_batches
+        with suppress(TypeError):
+            return min(limit, len(self)) if isinstance(limit, int) else int(limit * len(self))
+        return limit if isinstance(limit, int) else None
+
+    def _batches(self, steps: Iterator[Any]) -> Iterator[Any]:
+        for step in steps:
+            every: dict[int, Any] = {}
+            if self._strategy.shows_batches:  # A copy, since a hook may change it.
+                for theirs in self._strategy.world.gather(copy.deepcopy(step.own)):
+                    every |= theirs
+            for number in range(len(step)):
+                self.places.append((step, number))
+                yield every[number] if every else torch.empty(step.sizes[number] or 1, 0)
+
+
+def _plain(name: str) -> property:
+    def get(trainer: Any) -> Any:
+        found = getattr(super(_ShowingPlainLoaders, trainer), name)
+        if isinstance(found, dict):
+            return {key: getattr(each, "loader", each) for key, each in found.items()}
+        if isinstance(found, list | tuple):
+            return [getattr(each, "loader", each) for each in found]
+        return found.loader if isinstance(found, _Feed) else found
+
+    return property(get)
+
+
+class _ShowingPlainLoaders(_Base):
+    """A callback that reads one of the trainer's loaders gets the script's own."""
+
+    train_dataloader, val_dataloaders = _plain("train_dataloader"), _plain("val_dataloaders")
+    test_dataloaders, predict_dataloaders = (
+        _plain("test_dataloaders"),
+        _plain("predict_dataloaders"),
+    )
+
+    def feeds(self) -> list[_Feed]:
+        """Those of the loop that is running."""
+        stage = "test" if self.testing else "predict" if self.predicting else "val"
+        name = "train_dataloader" if self.training else f"{stage}_dataloaders"
+        return self.strategy.pl.utilities.CombinedLoader(getattr(super(), name)).flattened
+
+
+class _Dealing(_Base):
+    """Comes before the class of a strategy for one device."""
+
+    pl: Any
+    world: instep.World
+    global_batch: int | None
+    #: The epoch, the batch and the dealer's state, until the training has gone on from there.
+    restored: tuple[int, int, Any] | None = None
+    #: The step and number of the loop's batch, and of its last one in training.
+    place: Any = None
+    trained_up_to: Any = None
+    train_feed: Any = None
+    _is_inside = False
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.world.is_main
+
+    @property
+    def trainer(self) -> Any:
+        return self.lightning_module.trainer
+
+    def barrier(self, *_: Any, **__: Any) -> None:
+        if not self._is_inside:
+            self.world.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self._is_inside else self.world.broadcast(obj)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return bool(self.broadcast(decision))
+
+    def setup_environment(self) -> None:
+        self.world = instep.init(None, exact=self.world.exact, device=self.root_device.type)
+        self.restored = self.place = self.train_feed = self.trained_up_to = None
+        super().setup_environment()
+
+    def setup(self, trainer: Any) -> None:
+        module, is_fitting = self.lightning_module, trainer.state.fn == "fit"
+        if is_fitting and not module.automatic_optimization:
+            raise refusal("manual optimization", "Write that loop with instep.Engine.")
+        for name in ("training_step", "validation_step", "test_step", "predict_step"):
+            if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
+                raise refusal(f"{name}(dataloader_iter)", "Have it take a batch.")
+        self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        self._logged = LoggedCalls(module)
+        rules = {("self", "_current_fx_name"): "own"}
+        self.steps = Steps(self.world, {"model": module}, {"self": module}, rules)
+        blind = (_Agreeing, *(getattr(self.pl.callbacks, name) for name in _BLIND))
+        self._seeing = [each for each in trainer.callbacks if not isinstance(each, blind)]
+        self.shows_batches = self.world.broadcast(
+            any(self._overrides(each, _BATCH_HOOKS) for each in (module, *self._seeing))
+            or any(self._overrides(each, _TRANSFER_HOOKS) for each in (module, trainer.datamodule))
+        )
+        super().setup(trainer)
+        if is_fitting:
+            self.steps.begin_training(self.optimizers[0])
+
+    def _overrides(self, holder: Any, hooks: Any) -> bool:
+        is_overridden = self.pl.utilities.model_helpers.is_overridden
+        return holder is not None and any(is_overridden(name, holder) for name in hooks)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer, trains = self.trainer, self.trainer.training
+        dataloader = dataloader.loader if isinstance(dataloader, _Feed) else dataloader
+        if not trains:
+            return _Feed(self, dataloader, trains)
+        trainer.accumulate_grad_batches = accumulation(
+            self.world,
+            trainer.accumulate_grad_batches,
+            getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None),
+            self.global_batch,
+            "accumulate_grad_batches",
+        )
+        self.train_feed = _Feed(self, dataloader, trains)
+        return self.train_feed
+
+    def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        feeds = self.trainer.feeds()
+        if len(feeds) > 1 and (self.trainer.training or not feeds[dataloader_idx].places):
+            raise refusal("a batch that comes from several loaders", "Join them in one data set.")
+        self.place, self._loader_index = feeds[dataloader_idx].places.popleft(), dataloader_idx
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    def training_step(self, *arguments: Any) -> Any:
+        (step, number), plain, trainer = self.place, super().training_step, self.trainer
+        self.restored, self.trained_up_to = None, self.place
+        if not number:
+            if (step.first + len(step)) % trainer.accumulate_grad_batches and not step.is_last:
+                raise refusal("accumulate_grad_batches changing", "Give the loader num_workers=0.")
+            run = self._runner(plain, "train", step, arguments, self._differentiate)
+            self._trained = self.steps.train(trainer.global_step, step, run)
+            # Lightning clears the gradient between a step's first forward pass and its backward.
+            self._put_back = self.steps.take_gradients()
+        return self._replay(self._trained[number])
+
+    def _differentiate(self, output: Any) -> Any:
+        loss = output.get("loss") if isinstance(output, dict) else output
+        if isinstance(loss, torch.Tensor):
+            scaled = loss / self.trainer.accumulate_grad_batches
+            if scaler := getattr(self.precision_plugin, "scaler", None):
+                scaled = scaler.scale(scaled)
+            self.precision_plugin.backward(scaled, self.lightning_module, self.optimizers[0])
+        return loss
+
+    def backward(self, closure_loss: Any, *_: Any, **__: Any) -> Any:
+        """The pass has run already, and only the hooks are left."""
+        self._put_back()
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+
+    def optimizer_step(self, optimizer: Any, closure: Any, *arguments: Any, **options: Any) -> Any:
+        def with_gradients() -> Any:
+            loss = closure()
+            self._put_back()  # For a step whose micro-batches were skipped.
+            return loss
+
+        return super().optimizer_step(optimizer, with_gradients, *arguments, **options)
+
+    def validation_step(self, *arguments: Any) -> Any:
+        return self._evaluate(super().validation_step, "validation", arguments)
+
+    def test_step(self, *arguments: Any) -> Any:
+        return self._evaluate(super().test_step, "test", arguments)
+
+    def predict_step(self, *arguments: Any) -> Any:
+        return self._evaluate(super().predict_step, "predict", arguments)
+
+    def _evaluate(self, plain: Callable[..., Any], stage: str, arguments: tuple[Any, ...]) -> Any:
+        step, number = self.place
+        if not number:
+            run = self._runner(plain, stage, step, arguments, lambda _: None)
+            self._evaluated = self.steps.evaluate(self.trainer.global_step, step, run)
+        return self._replay(self._evaluated[number])
+
+    def _runner(
+        self,
+        plain: Callable[..., Any],
+        stage: str,
+        step: Any,
+        arguments: tuple[Any, ...],
+        differentiate: Callable[[Any], Any],
+    ) -> Callable[[int], tuple[Any, Any]]:
+        """`arguments` are those of the step's first batch, whose hooks the loop has run."""
+
+        def run(number: int) -> tuple[Any, Any]:
+            index = (step.first + number,)
+            with ExitStack() as stack:
+                self._is_inside = True
+                stack.callback(setattr, self, "_is_inside", False)
+                is_ready = self.shows_batches and not number
+                batch = arguments[0] if is_ready else self._ready(step[number], stage, index, stack)
+                with self._logged.recording(batch, self.pl) as calls:
+                    output = plain(batch, *(*index, *arguments[2:])[: len(arguments) - 1])
+                return differentiate(output), (output, calls)
+
+        return run
+
+    def _ready(self, batch: Any, stage: str, index: tuple[int], stack: ExitStack) -> Any:
+        """As the loop would make it. What its hooks do to the module lasts for this batch."""
+        trainer, module, hook = self.trainer, self.lightning_module, f"on_{stage}_batch_start"
+        batch = self.precision_plugin.convert_input(batch)
+        if not self.shows_batches:
+            return super().batch_to_device(batch, None, self._loader_index)
+        transfers = self._overrides(trainer.datamodule, _TRANSFER_HOOKS[:1])
+        holder = trainer.datamodule if transfers else module
+        watched = {id(each): vars(each) for each in (module, *self._seeing)}
+        before = Snapshot(watched)
+        with self._logged.recording(batch, self.pl):
+            batch = holder.on_before_batch_transfer(copy.deepcopy(batch), self._loader_index)
+            batch = super().batch_to_device(batch, None, self._loader_index)
+            more = (self._loader_index,) * (len(trainer.feeds()) > 1)
+            for callback in self._seeing:
+                getattr(callback, hook)(trainer, module, batch, *index, *more)
+            getattr(module, hook)(batch, *index, *more)
+        stack.callback(before.restore, list(before.changes()))
+        return batch
+
+    def _replay(self, outcome: Any) -> Any:
+        output, calls = self.steps.effects.apply(outcome)
+        self._logged.replay(calls)
+        return output
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if self.trained_up_to is not None and "loops" in checkpoint:
+            checkpoint[_KEY] = self._place_in_the_data()
+        super().save_checkpoint(checkpoint, *arguments, **options)
+
+    def _place_in_the_data(self) -> tuple[int, int, Any]:
+        (step, number), trainer = self.trained_up_to, self.trainer
+        batches, state = step.first + number + 1, self.train_feed.dealer.state_dict()
+        every = trainer.check_val_every_n_epoch
+        is_due = every and trainer.enable_validation and (step.epoch + 1) % every == 0
+        is_due = is_due and trainer.val_check_batch and batches % trainer.val_check_batch == 0
+        if is_due and self.place is self.trained_up_to:
+            # A resume leaves out this validation, whose loaders would each have drawn a seed.
+            for _ in trainer.num_val_batches:
+                torch.empty((), dtype=torch.int64).random_()
+            now, state = state["now"][0], self.train_feed.dealer.state_dict()
+            self.world.set_generator_state(now)
+        is_over = step.is_last and number == len(step) - 1
+        return (step.epoch + 1, 0, state) if is_over else (step.epoch, batches, state)
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(*arguments, **options)
+        if self.trainer.state.fn == "fit" and "loops" in checkpoint:
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            is_over = progress["is_last_batch"]
+            stock = (
+                checkpoint["epoch"] + is_over,
+                progress["current"]["processed"] * (not is_over),
+                None,
+            )
+            self.restored = checkpoint.get(_KEY, stock)
+        return checkpoint
+
+
+class _Agreeing:
+    """A callback. What any worker has decided, all do."""
+
+    def on_train_start(self, trainer: Any, _: Any) -> None:
+        self._signals: list[int] = []
+        self._handling = ExitStack()
+        self._handling.enter_context(noting_signals(self._signals))
+
+    def on_train_end(self, *_: Any) -> None:
+        self._handling.close()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        step, number = trainer.strategy.place
+        if number == len(step) - 1:
+            # After an epoch's last batch a resume would leave out its validation and its hooks.
+            self._agree(trainer, may_stop=not step.is_last)
+
+    def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
+        self._agree(trainer, may_stop=trainer.strategy.trained_up_to is not None)
+
+    def _agree(self, trainer: Any, may_stop: bool) -> None:
+        world = trainer.strategy.world
+        decided = world.gather((trainer.should_stop, bool(self._signals)))
+        trainer.should_stop, is_signalled = map(any, zip(*decided, strict=True))
+        if is_signalled and may_stop:
+            trainer.save_checkpoint(path := world.broadcast(_path_of_the_last(trainer)))
+            world.note(f"saved {path} at step {trainer.global_step}, after a signal.")
+            raise SystemExit(STOPPED)
+
+
+def _path_of_the_last(trainer: Any) -> str:
+    """A name that `ckpt_path="last"` finds, and that no other run's file has."""
+    callback = trainer.checkpoint_callback
+    if own := getattr(callback, "last_model_path", None):
+        return own
+    folder = getattr(callback, "dirpath", None) or trainer.default_root_dir
+    files = import_module("fsspec").url_to_fs(str(folder))[0]
+    names = (f"{folder}/last{f'-v{version}' * (version > 0)}.ckpt" for version in count())
+    return next(name for name in names if not files.exists(name))

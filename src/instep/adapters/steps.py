@@ -1,0 +1,155 @@
+"""What the adapters share. A framework's loop goes through all micro-batches on every worker.
+
+At a step's first one, the workers run the whole step between them. The loop is then handed one
+micro-batch's outcome after another, as if it had run each itself.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import instep
+from instep.adapters.attributes import Path
+from instep.adapters.effects import Effects, Outcome
+
+#: Runs the micro-batch of that number in the step. Returns its loss and its result.
+Run = Callable[[int], tuple[Any, Any]]
+STOPPED = 143
+
+
+class Steps:
+    """Making it gives all workers worker 0's `modules`, of which the first is the model."""
+
+    def __init__(
+        self,
+        world: instep.World,
+        modules: Mapping[str, nn.Module],
+        watched: Mapping[str, Any],
+        rules: Mapping[Path, str],
+    ) -> None:
+        self.world, self._modules = world, dict(modules)
+        together = nn.ModuleDict(modules)
+        if any(isinstance(each, nn.SyncBatchNorm) for each in together.modules()):
+            raise refusal("SyncBatchNorm", "In one process it is plain BatchNorm, so use that.")
+        together.anchor = nn.Parameter(torch.zeros((), device=world.device))
+        #: It trains nothing, so it serves before the framework has made an optimizer.
+        self.engine = instep.Engine(world, together, torch.optim.SGD([together.anchor]))
+        roots = {name: vars(each) for name, each in watched.items()}
+        self.effects = Effects(world, roots, together, rules)
+
+    def begin_training(self, optimizer: torch.optim.Optimizer) -> None:
+        (_, model), *others = self._modules.items()
+        # What becomes of a gradient that is not finite is the framework's affair.
+        self.engine = instep.Engine(
+            self.world, model, optimizer, modules=dict(others), on_nonfinite="skip"
+        )
+        self._optimizer = optimizer
+
+    def share(self, count: int) -> range:
+        return self.engine.share(count)
+
+    def train(self, done: int, step: Any, run: Run) -> list[Outcome]:
+        """`run` calls `backward` itself. Afterwards `.grad` has the sum over the micro-batches."""
+        own, zero = {}, torch.zeros((), device=self.world.device)
+
+        def recorded(number: int) -> torch.Tensor:
+            own[number] = self.effects.record(partial(run, number))
+            return zero
+
+        def completed(_: Any, number: int) -> Outcome:
+            if not self.effects.needs_a_trial(own[number]):
+                return self.effects.complete(own[number], partial(run, number))
+            put_back = self.take_gradients()
+            with torch.enable_grad():
+                outcome = self.effects.complete(own[number], partial(run, number))
+            put_back()
+            return outcome
+
+        self.engine.seek(done)
+        self.effects.begin()
+        with self.engine.open_pass(len(step)) as this:
+            for number in this:
+                this.collect(partial(recorded, number))
+        return self.engine.map(completed, range(len(step)))
+
+    def take_gradients(self) -> Callable[[], None]:
+        """Leaves `.grad` empty, and returns a function that puts them back."""
+        trained = (each for group in self._optimizer.param_groups for each in group["params"])
+        taken = {each: each.grad for each in (*self.engine.model.parameters(), *trained)}
+        for parameter in taken:
+            parameter.grad = None
+
+        def put_back() -> None:
+            for parameter, gradient in taken.items():
+                parameter.grad = gradient
+
+        return put_back
+
+    def evaluate(self, done: int, step: Any, run: Run) -> list[Outcome]:
+        def outcome(_: Any, number: int) -> Outcome:
+            return self.effects.complete(self.effects.record(each := partial(run, number)), each)
+
+        if not step.first:
+            self.engine.seek(done)
+        self.effects.begin()
+        return self.engine.map(outcome, range(len(step)), start=step.first)
+
+    def evaluated_at_once(self) -> int:
+        """Every worker holds the outputs of so many batches."""
+        return 2 * self.world.size
+
+
+def accumulation(
+    world: instep.World, stated: int, batch: int | None, global_batch: int | None, setting: str
+) -> int:
+    """The micro-batches of a step. `setting` is the framework's name for that number."""
+    if global_batch is not None:
+        if batch is None or global_batch % batch:
+            raise instep.UsageError(
+                f"global_batch={global_batch} must be a multiple of the trainer's own batch size, "
+                f"which is {batch or 'not known'}. Change one of them, or set {setting}."
+            )
+        stated = global_batch // batch
+    if stated < world.size:
+        samples = f", or give prepare global_batch={batch * world.size}" if batch else ""
+        raise instep.UsageError(
+            f"A step has {stated} micro-batch{'es' * (stated > 1)} for {world.size} workers. Set "
+            f"{setting}={world.size} or more{samples}. To keep the samples of a step as they are, "
+            "lower the batch size by the same factor."
+        )
+    return stated
+
+
+def refusal(what: str, remedy: str) -> instep.UsageError:
+    return instep.UsageError(
+        f"With {what}, instep.prepare cannot give the result of one process. {remedy}"
+    )
+
+
+@contextmanager
+def noting_signals(received: list[int]) -> Iterator[None]:
+    """SIGTERM and SIGUSR1 only ask for a checkpoint, which all workers take at one step."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGUSR1) if is_main else ()
+    before = {each: signal.signal(each, lambda n, _: received.append(n)) for each in numbers}
+    try:
+        yield
+    finally:
+        # A scheduler may signal twice, and the late one must not look like a failure.
+        for number, handler in () if received else before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def mix_in(instance: Any, mixin: type) -> None:
+    """Give it a subclass of its own class, under the same name."""
+    kind = type(instance)
+    if not issubclass(kind, mixin):
+        # The first base decides the layout, which must stay the instance's.
+        bases = type(kind.__name__, (kind,), {}), mixin, kind
+        instance.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
