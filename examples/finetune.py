@@ -90,13 +90,10 @@ def main(argv=None):
             if trainer.steps % args.evaluate_every == 0 or trainer.steps == args.steps:
                 evaluate()
 
-    if args.lora:  # To use it, wrap the base model alike, and load this with strict=False.
-        trainer.export(f"{args.out}/adapters.safetensors", trained_only=True)
-        return
-    # With its configuration and tokenizer beside it, from_pretrained loads the export.
-    trainer.export(f"{args.out}/export/model.safetensors")
+    # from_pretrained loads this folder, and with --lora peft does.
+    trainer.export(f"{args.out}/export/", trained_only=bool(args.lora))
     for path in Path(folder).glob("*") if world.is_main else ():
-        if path.suffix in (".json", ".txt", ".model") and "safetensors" not in path.name:
+        if path.stem in ("tokenizer", "tokenizer_config", "vocab", "merges"):
             instep.SavedRun(args.out).write(f"export/{path.name}", path.read_bytes())
 
 

@@ -194,7 +194,7 @@ def test_fine_tuning_on_two_shards_is_killed_ends_on_three_and_its_export_writes
 def test_fine_tuning_with_lora_exports_the_adapters_alone(language_model):
     output = finetune(language_model, 2, "--steps", 3, "--lora", 2).finish(seconds=300)
     before, after = map(float, re.findall(r"held-out loss (\S+)", output))
-    assert after < before and Path("run/adapters.safetensors").stat().st_size < 1e6
+    assert after < before and Path("run/export/adapter_model.safetensors").stat().st_size < 1e6
     shutil.rmtree("run")
 
 
@@ -222,3 +222,38 @@ def test_pretraining_has_the_same_bits_on_untidy_text_and_over_a_stop_and_shardi
     next(Path("untidy").glob("attribute-a*")).write_text("words", "utf-16")
     with pytest.raises(instep.DataError, match=r"cannot read untidy/attribute-access\.txt"):
         example("pretrain", 1, "untidy", "--out", "refused")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_grpo_learns_to_add_with_the_same_bits_however_it_runs():
+    def grpo(workers, out, *flags):
+        return Running(*under("instep", workers, EXAMPLES / "grpo.py", "--out", out, *flags))
+
+    grpo(1, "long").finish()
+    rewards = [row["reward"] for row in rows("long")]
+    assert sum(rewards[-10:]) > 3 * sum(rewards[:10])
+    killed = grpo(2, "broken", "--shard")
+    wait_until(lambda: saved_steps("broken"), 120)
+    killed.process.kill()
+    killed.finish(None)
+    steps = saved_steps("broken")[-1] + 12
+    for workers, out, flags in [
+        (3, "broken", ["--shard"]),
+        (2, "whole", []),
+        (1, "one", ["--shard"]),
+    ]:
+        grpo(workers, out, "--steps", steps, *flags).finish()
+        assert rows(out) == rows("long")[:steps] and outcome(out) == outcome("broken")
+    grpo(2, "still", "--steps", 6, "--lr", 0).finish()
+    assert len({row["tokens"] for row in rows("still")}) > 3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_trl_fine_tunes_a_pretrained_model(language_model):
+    Path("text.txt").write_text("\n".join(LINES))
+    arguments = [EXAMPLES / "sft.py", "text.txt", "--model", language_model, "--steps", 4]
+    output = Running(*under("instep", 2, *arguments)).finish(seconds=400)
+    ((before, after),) = re.findall(r"held-out loss (\S+) -> (\S+)", output)
+    assert float(after) < float(before) and Path("runs/sft/adapter_model.safetensors").exists()

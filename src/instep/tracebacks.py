@@ -86,6 +86,12 @@ def place(filename: str, number: int) -> str:
     )
 
 
+_PEFT_ON_SHARDS = (
+    "\npeft has met a sharded weight. To merge an adapter, call trainer.export with a folder. For "
+    "DoRA or modules_to_save, call get_peft_model before instep.shard."
+)
+
+
 def describe(error: BaseException) -> str:
     """A traceback cut down to the user's frames and the one that raised.
 
@@ -101,4 +107,8 @@ def describe(error: BaseException) -> str:
         kept = [f for f in link.stack[:-1] if is_users(f.filename)] + link.stack[-1:]
         link.stack = traceback.StackSummary.from_list(kept[-_MOST_FRAMES:])
         link = link.__cause__ or link.__context__
-    return "".join(summary.format()).rstrip()
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    is_about_shards = "DTensor" in str(error) and any(name.startswith("peft") for name in modules)
+    return "".join(summary.format()).rstrip() + _PEFT_ON_SHARDS * is_about_shards

@@ -173,8 +173,9 @@ def embeddings(settings, dropout):
     import sentence_transformers as st
     from sentence_transformers.sentence_transformer import losses
 
-    for part in (hf.BertModel(bert(dropout)), tokenizer()):
+    for part in (config := bert(dropout), tokenizer()):
         part.save_pretrained(folder := f"encoder-{os.getpid()}")
+    torch.save(hf.BertModel(config).state_dict(), f"{folder}/pytorch_model.bin")
     model = st.SentenceTransformer(folder, device="cpu")
     return st.SentenceTransformerTrainer(
         model,

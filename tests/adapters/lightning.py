@@ -127,7 +127,7 @@ def make(kind, folder, dropout=0.0, more=(), **options):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     L.seed_everything(5, verbose=False)
     model = {"hooks": WithHooks, "plateau": Classifier}.get(kind, Cosine)(dropout)
-    loader = DataLoader(points(53), 3, shuffle=True)
+    loader = DataLoader(points(53), 3, shuffle=kind != "in order")
     if kind == "own generator":
         generator = torch.Generator().manual_seed(1)
         loader = DataLoader(points(54), 3, shuffle=True, generator=generator, num_workers=1)

@@ -146,7 +146,7 @@ def test_what_cannot_keep_the_promise_is_refused_by_name():
         ]
 
     words = ["gradient_accumulation_steps=2", "multiple", "auto_find", "DeepSpeed", "FSDP"]
-    for message, word in zip(instep.launch(work), [*words, "trainer.seen changes"], strict=True):
+    for message, word in zip(instep.launch(work), [*words, "trainer.seen"], strict=True):
         assert word in message
 
 

@@ -62,12 +62,12 @@ def test_exact_mode_has_the_same_bits_at_any_size_and_after_a_resume():
 
 @pytest.mark.slow
 def test_checkpoints_go_from_stock_to_prepared_and_back():
-    """At an epoch's end, and in an order without draws, since stock Lightning keeps no place."""
-    expected = stock(trained, ["stream"], "stock")["stream", None][0]
-    (ours,) = prepared(2, ["stream"], "ours", resumes=["stock/{}/step=2.ckpt"]).values()
+    """In an order without draws, and back at an epoch's end: stock Lightning keeps no place."""
+    expected = stock(trained, kinds := ["in order"], "stock")["in order", None][0]
+    (ours,) = prepared(2, kinds, "ours", resumes=["stock/{}/step=2.ckpt"]).values()
     assert_agree(ours[0], expected)
     again = functools.partial(trained, resumes=["ours/{}/step=8.ckpt"])
-    assert_agree(next(iter(stock(again, ["stream"], "back").values()))[0], expected)
+    assert_agree(next(iter(stock(again, kinds, "back").values()))[0], expected)
 
 
 @pytest.mark.slow

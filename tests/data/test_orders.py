@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, RandomSampler
 
 import instep
+from instep.base.speeds import Speeds
 from instep.data import orders, plan
 from tests.processes import on_all, outcome, rows
 from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, sizes, train
@@ -127,7 +128,7 @@ def test_a_cut_by_size_has_each_row_once_and_keeps_the_budget(lengths, budget, m
     for span, cost in zip(cut.spans, cut.costs, strict=True):
         assert cost == len(span) * max(lengths[cut.order[row]] for row in span) <= budget
         assert len(span) <= (most or budget)
-    dealt = plan.deal_by_cost(cut.costs, 3)
+    dealt = Speeds(3).deal_freely(cut.costs)
     loads = [sum(cut.costs[number] for number in numbers) for numbers in dealt]
     assert sorted(itertools.chain(*dealt)) == list(range(len(cut.spans)))
     assert max(loads) - min(loads) <= max(cut.costs)

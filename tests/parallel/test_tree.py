@@ -28,7 +28,7 @@ def test_any_number_of_workers_adds_with_the_same_brackets(leaves, workers, inte
     whole = tree.brackets(leaves, workers, interleaved)
     assert shown(whole, owned) == brackets(range(leaves))
     assert sorted(whole.holders) == list(range(workers))
-    splitter = Splitter(1, workers, 0, interleaves=interleaved, by_number_alone=True)
+    splitter = Splitter(1, workers, 0, interleaves=interleaved, in_runs=True)
     for rank, nodes in enumerate(owned):
         assert [leaf for node in nodes for leaf in node] == list(splitter.numbers(leaves, rank))
         assert sum(map(len, nodes)) in (leaves // workers, -(-leaves // workers))

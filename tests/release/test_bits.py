@@ -11,7 +11,7 @@ import torch
 import instep
 from tests.jobs.albums import write_clean
 from tests.jobs.samples import write_mnist
-from tests.processes import outcome, run, under
+from tests.processes import outcome, rows, run, under
 from tests.reference import assert_close
 from tests.release import program
 from tests.test_docs import GIVEN, SET_UP, blocks
@@ -65,7 +65,10 @@ def test_exact_mode_has_the_releases_bits_at_another_size(release):
     for name, source, workers in [("then", release, 1), ("now", ROOT / "src", 2)]:
         run_all(source, workers, *(f"{line} {name}/{job}" for job, line in commands.items()))
     for job in commands:
-        assert outcome(f"now/{job}") == outcome(f"then/{job}"), job
+        now, then = (outcome(f"{each}/{job}") for each in ("now", "then"))
+        assert now[0] == then[0] and now[1].splitlines()[1:] == then[1].splitlines()[1:], job
+        # The first step's further values are added as later ones are: see CHANGELOG.md.
+        assert rows(f"now/{job}")[0] == pytest.approx(rows(f"then/{job}")[0], rel=1e-6)
 
 
 def test_every_strategy_resumes_a_run_of_the_release(release):

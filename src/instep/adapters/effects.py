@@ -105,7 +105,7 @@ class Effects:
                 else change[1]
             )
             if change[1] in ("append", "union", "dict", "remove") and change[2] is not None:
-                raise _refusal(change[0], "is sometimes appended to and sometimes replaced")
+                raise _refusal("is sometimes appended to and sometimes replaced", change[0])
         return outcome
 
     def _find_rules(self, outcome: Outcome, run: Run) -> None:
@@ -128,7 +128,8 @@ class Effects:
             if first_loss is not None and not torch.allclose(
                 first_loss, second_loss, 1e-5, 0, True
             ):
-                raise _refusal(new[0][0], "changes with each micro-batch, and the loss reads it")
+                cause = "changes with each micro-batch, and the loss reads it"
+                raise _refusal(cause, *paths)
             numbers = {path: value for path, value in once.items() if _is_number(value)}
             far = {path: _FAR * (1 + abs(value)) for path, value in numbers.items()}
             starts = [{p: numbers[p] + sign * far[p] for p in numbers} for sign in (1, -1)]
@@ -144,7 +145,7 @@ class Effects:
             elif rule in (None, "append") and path in once and equal(once[path], twice.get(path)):
                 rule = "last"
             if rule is None:
-                raise _refusal(path, "follows from its earlier value in a way that is no sum")
+                raise _refusal("follows from its earlier value in a way that is no sum", path)
             self._rules[path] = rule
 
     def apply(self, outcome: Outcome) -> Any:
@@ -210,8 +211,8 @@ def _rule_of_a_number(once: Any, twice: Any, high: Any, low: Any, *ends: Any) ->
     return "sum" if (abs(slope - 1) < 1e-5).all() else "last" if (abs(slope) < 1e-2).all() else None
 
 
-def _refusal(path: Path, cause: str) -> instep.UsageError:
-    name = f"{path[0]}.{path[1]}" + "".join(f"[{key!r}]" for key in path[2:])
+def _refusal(cause: str, *paths: Path) -> instep.UsageError:
+    name = " or ".join(f"{a}.{b}" + "".join(f"[{key!r}]" for key in keys) for a, b, *keys in paths)
     return instep.UsageError(
         f"{name} {cause}. The micro-batches of a step run at the same time, so none can see what "
         "an earlier one did. Change it once a step, in a callback or a hook, or append the values "

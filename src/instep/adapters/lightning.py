@@ -354,6 +354,10 @@ class _Agreeing:
     """A callback. What any worker has decided, all do."""
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
+        restored, loop = trainer.strategy.restored, trainer.fit_loop.epoch_loop
+        if restored and not restored[1] and loop.restarted_on_train_batch_end:
+            # Lightning starts the next epoch's count only once this has reached a stream's length.
+            loop.batch_progress.current.completed = trainer.num_training_batches
         self._signals: list[int] = []
         self._handling = ExitStack()
         self._handling.enter_context(noting_signals(self._signals))

@@ -4,6 +4,7 @@ At a step's first one, the workers run the whole step between them. The loop is 
 micro-batch's outcome after another, as if it had run each itself.
 """
 
+import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -51,8 +52,8 @@ class Steps:
         )
         self._optimizer = optimizer
 
-    def share(self, count: int) -> range:
-        return self.engine.share(count)
+    def deal(self, count: int) -> tuple[range, ...]:
+        return self.engine.deal(count)
 
     def train(self, done: int, step: Any, run: Run) -> list[Outcome]:
         """`run` calls `backward` itself. Afterwards `.grad` has the sum over the micro-batches."""
@@ -73,10 +74,10 @@ class Steps:
 
         self.engine.seek(done)
         self.effects.begin()
-        with self.engine.open_pass(len(step)) as this:
+        with self.engine.open_pass(step) as this:
             for number in this:
                 this.collect(partial(recorded, number))
-        return self.engine.map(completed, range(len(step)))
+        return self.engine.map(completed, _numbers_of(step))
 
     def take_gradients(self) -> Callable[[], None]:
         """Leaves `.grad` empty, and returns a function that puts them back."""
@@ -98,11 +99,16 @@ class Steps:
         if not step.first:
             self.engine.seek(done)
         self.effects.begin()
-        return self.engine.map(outcome, range(len(step)), start=step.first)
+        return self.engine.map(outcome, _numbers_of(step), start=step.first)
 
     def evaluated_at_once(self) -> int:
         """Every worker holds the outputs of so many batches."""
         return 2 * self.world.size
+
+
+def _numbers_of(step: Any) -> Any:
+    """The same step, dealt alike, with each micro-batch's number in its place."""
+    return dataclasses.replace(step, own={number: number for number in step.own})
 
 
 def accumulation(

@@ -1,10 +1,13 @@
 """A step's micro-batches, and which worker runs which of them."""
 
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 #: What decided a step's micro-batches: a stated size, the samples' own sizes, the number of
 #: workers, or the script, which gave them as a sequence.
 Cut = Literal["micro_batch", "sizes", "workers", "script"]
+#: For each worker, the numbers of the micro-batches that it runs.
+Deal = tuple[range, ...]
 
 
 class MicroBatch(NamedTuple):
@@ -45,6 +48,10 @@ class LocalBatch(NamedTuple):
     #: The number of the first micro-batch that has samples, where a stream's lanes have ended.
     first: int = 0
     cut: Cut = "micro_batch"
+    #: Where it is not the even one, and the workers have runs of neighbours.
+    deal: Deal | None = None
+    #: What this worker's micro-batches cost, where that is not their samples.
+    work: float | None = None
 
     @property
     def samples(self) -> int:
@@ -82,3 +89,8 @@ def deal(count: int, workers: int, rank: int, in_turn: bool, exact: bool) -> ran
     if in_turn:
         return range(rank, count, workers)
     return (part_by_halves if exact else part)(count, workers, rank)
+
+
+@lru_cache(maxsize=256)
+def even_deal(count: int, workers: int, in_turn: bool, exact: bool) -> Deal:
+    return tuple(deal(count, workers, rank, in_turn, exact) for rank in range(workers))

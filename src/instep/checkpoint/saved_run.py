@@ -16,6 +16,7 @@ from instep.errors import CheckpointError, UsageError
 from instep.storage import exporting
 from instep.storage.locations import Location, open_folder
 from instep.storage.ownership import OwnedFolder
+from instep.storage.pretrained import Pretrained, is_folder
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,27 @@ class SavedRun:
 
     def weights(self, which: Which | Checkpoint = None) -> dict[str, Any]:
         """The model's state dict, whole and on the CPU. For "best", the weights as evaluated."""
-        with self._opened(which, trained_only=False) as (state, value):
+        with self._opened(which) as (state, value, _):
             return value(state)
 
     def export(
         self, path: Location, which: Which | Checkpoint = None, *, trained_only: bool = False
     ) -> None:
         """Write those weights as `trainer.export` does, with one tensor in memory at a time."""
-        with self._opened(which, trained_only) as (state, value):
+        with self._opened(which) as (state, value, shared):
+            if is_folder(path):
+                types = {
+                    key: each.type if isinstance(each, encoding.Stored) else each
+                    for key, each in state.items()
+                }
+                folder = Pretrained(shared.get("pretrained", {}), types, trained_only)
+                folder.write(path, lambda name: value(state[name]))
+                return
+            if trained_only and "trained" not in shared:
+                raise UsageError(
+                    f"This checkpoint of {self.location} does not record what was trained."
+                )
+            state = exporting.only(state, shared["trained"]) if trained_only else state
             is_unread = {
                 k: isinstance(v, encoding.Stored) and "$tensor" in v.tag for k, v in state.items()
             }
@@ -122,9 +136,9 @@ class SavedRun:
 
     @contextmanager
     def _opened(
-        self, which: Which | Checkpoint, trained_only: bool
-    ) -> Iterator[tuple[dict[str, Any], Callable[[Any], Any]]]:
-        """The state dict with its tensors unread, and a function that reads a part of it."""
+        self, which: Which | Checkpoint
+    ) -> Iterator[tuple[dict[str, Any], Callable[[Any], Any], dict[str, Any]]]:
+        """The state dict with its tensors unread, what reads a part of it, and all shared state."""
         entry, catalog = self._find(which), Catalog(self._folder)
         try:
             described, value = catalog.read_manifest(entry), lambda part: part
@@ -136,10 +150,7 @@ class SavedRun:
                 present = catalog.data_sizes()
                 value = lambda part: reader.value(part, present)  # noqa: E731
             is_best = which == "best" or (isinstance(which, Checkpoint) and which.best)
-            state = shared["evaluated" if is_best else "model"]
-            if trained_only and "trained" not in shared:
-                raise UsageError(f"{catalog.where(entry)} does not record what was trained.")
-            yield exporting.only(state, shared["trained"]) if trained_only else state, value
+            yield shared["evaluated" if is_best else "model"], value, shared
         except Damaged as damage:
             raise CheckpointError(
                 f"The checkpoint {catalog.where(entry)} is damaged ({damage}). Choose another."

@@ -59,6 +59,6 @@ def fork(run_dir: str, new_run_dir: str, checkpoint: str | None) -> None:
 @option("--checkpoint", str, "WHICH", _WHICH)
 @option("--trained-only", bool, None, "Leave out what the run has not changed.")
 def export(run_dir: str, file: str, checkpoint: str | None, trained_only: bool) -> None:
-    """Write a checkpoint's weights to FILE: safetensors by that suffix, and else torch's format."""
+    """Write a checkpoint's weights to FILE: .safetensors, .pt, or a folder for from_pretrained."""
     instep.SavedRun(run_dir).export(file, checkpoint, trained_only=trained_only)
     print(file)

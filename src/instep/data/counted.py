@@ -7,6 +7,7 @@ from typing import Any
 
 from instep.base import rng
 from instep.base.batches import Cut, LoadFailure, LocalBatch, MicroBatch
+from instep.base.speeds import Speeds
 from instep.base.state import Restored, Snapshot
 from instep.data.collation import holds_lists_of_numbers
 from instep.data.generators import generators_in
@@ -20,7 +21,13 @@ from instep.world import World
 
 class CountedSource(ABC):
     def __init__(
-        self, world: World, loader: Loader, training: bool, min_samples: int, interleaves: bool
+        self,
+        world: World,
+        loader: Loader,
+        training: bool,
+        min_samples: int,
+        interleaves: bool,
+        speeds: Speeds | None = None,
     ) -> None:
         self._world, self._loader, self._training = world, loader, training
         self._rng = rng.ForkedRng(world.device, generators_in(loader.batch_transform))
@@ -31,10 +38,19 @@ class CountedSource(ABC):
         if world.exact and micro_batch is None:
             micro_batch = loader.global_batch or 2**62  # Whole batches ignore the worker count.
         self._split = Splitter(
-            micro_batch, world.size, world.rank, min_samples, not training, interleaves, world.exact
+            micro_batch,
+            world.size,
+            world.rank,
+            min_samples,
+            not training,
+            interleaves,
+            world.exact,
+            speeds,
         )
         #: Batches that the loop has taken. Those that are only prefetched do not count.
         self._taken = 0
+        #: Those of the earlier epochs.
+        self._before = 0
         self.next_epoch()
 
     @abstractmethod
@@ -97,7 +113,7 @@ class CountedSource(ABC):
         self._taken += batches
 
     def next_epoch(self) -> None:
-        self._taken = 0
+        self._before, self._taken = self._before + self._taken, 0
 
     def join(self, outputs: list[tuple[int, Any]]) -> Any:
         return self.join_batch(outputs)
@@ -107,9 +123,11 @@ class CountedSource(ABC):
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared |= {"batch": self._taken, "samplers": [], "order": None}
+        snapshot.shared["earlier_batches"] = self._before
 
     def select(self, restored: Restored) -> None:  # noqa: B027 (most have nothing to leave out)
         pass
 
     def load(self, restored: Restored) -> None:
         self._taken = restored.shared["batch"]
+        self._before = restored.shared.get("earlier_batches", 0)

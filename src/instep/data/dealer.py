@@ -13,6 +13,7 @@ import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
 from instep.base import rng
+from instep.base.batches import Deal
 from instep.data.fingerprint import Fingerprint
 from instep.data.generators import generators_in
 from instep.data.loader import Loader
@@ -45,6 +46,8 @@ class Step(Sequence[Any]):
     checksum: int
     #: This worker's, by their number in the step.
     own: dict[int, Any]
+    #: Every worker's share, as the engine dealt it when the step was planned.
+    deal: Deal
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -135,8 +138,9 @@ class Dealer:
             ahead = [] if first + len(taken) == stop else list(islice(batches, 1))
             sizes = [len(each) if self._is_plain else None for each in taken]
             compared = taken if self._is_indexed else taken[0]
-            own = {number: taken[number] for number in self._engine.share(len(taken))}
-            yield Step(epoch, first, sizes, not ahead, checksums.of_value(compared), own)
+            deal = self._engine.deal(len(taken))
+            own = {number: taken[number] for number in deal[self._world.rank]}
+            yield Step(epoch, first, sizes, not ahead, checksums.of_value(compared), own, deal)
             first += len(taken)
         if self._is_indexed:
             next(batches, None)

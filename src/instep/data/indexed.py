@@ -1,7 +1,7 @@
 """Map-style data sets: an epoch's order, and loading its samples one by one."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
@@ -92,7 +92,7 @@ class IndexedSource(CountedSource):
             return self._loader.shuffle
         return not sampler.replacement and len(sampler) <= len(sampler.data_source) == total
 
-    def _order(self, indices: Any) -> tuple[Any, Sequence[int]]:
+    def _order(self, indices: Any) -> tuple[Any, Any]:
         """The epoch's samples, and where each global batch starts among them."""
         loader, size, total = self._loader, self._loader.global_batch, len(self._loader.dataset)
         if size is None:
@@ -108,6 +108,8 @@ class IndexedSource(CountedSource):
             indices = (
                 orders.ComputedOrder(total, None) if is_long else torch.arange(total, device="cpu")
             )
+        if loader.schedule and self._training:
+            return indices, loader.schedule.bounds(self._before, len(indices), loader.drop_last)
         steps = plan.steps_in_epoch(len(indices), size, loader.drop_last and self._training)
         # The last bound may lie past the end, where a slice stops by itself.
         return indices, range(0, steps * size + 1, size)
@@ -118,10 +120,13 @@ class IndexedSource(CountedSource):
             for number in range(skip, len(self._bounds) - 1):
                 yield number, self._bounds[number], self._listed(number)
             return
-        size, items, position = self._loader.global_batch, iter(self._drawing), 0
-        batches = items if size is None else iter(lambda: list(islice(items, size)), [])
-        for number, indices in zip(count(), batches):
-            if number >= skip and not (self._loader.drop_last and len(indices) != size):
+        loader, items, position = self._loader, iter(self._drawing), 0
+        for number in count():
+            schedule = loader.schedule
+            size = schedule.at(self._before + number) if schedule else loader.global_batch
+            if not (indices := next(items, None) if size is None else list(islice(items, size))):
+                return
+            if number >= skip and not (loader.drop_last and len(indices) != size):
                 self._recent[number] = position, indices
                 self._recent.pop(number - _RECENT_BATCHES, None)
                 yield number, position, indices

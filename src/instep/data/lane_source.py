@@ -40,7 +40,9 @@ class LaneSource(CountedSource):
         self._sizes = list(
             map(len, plan.cut(loader.global_batch, self._split.micro_batch, world.size))
         )
-        self._lanes = self._split.numbers(len(self._sizes), world.rank)
+        #: Each worker's lanes.
+        self.deal = [self._split.numbers(len(self._sizes), rank) for rank in range(world.size)]
+        self._lanes = self.deal[world.rank]
         self._shuffles = loader.shuffle and self._training
         steps = max(1, self._stream.window // loader.global_batch)
         self._steps = steps if self._shuffles else min(steps, _STEPS_UNSHUFFLED)
@@ -137,8 +139,7 @@ class LaneSource(CountedSource):
 
     def save(self, snapshot: Snapshot) -> None:
         super().save(snapshot)
-        owners = [self._split.numbers(len(self._sizes), rank) for rank in range(self._world.size)]
-        holders = {lane: rank for rank, lanes in enumerate(owners) for lane in lanes}
+        holders = {lane: rank for rank, lanes in enumerate(self.deal) for lane in lanes}
         stream = {"window_start": self._window_start, "survey": self._survey, "holders": holders}
         snapshot.shared["stream"], snapshot.own["lanes"] = stream, self._positions
 

@@ -1,7 +1,7 @@
 """`Loader`: a description of the batches, with no mention of a rank."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from instep.base import rng
 from instep.data import plan
 from instep.data.lanes.stream import Stream
+from instep.data.schedule import Schedule
 from instep.device import CPU
 from instep.errors import DataError, UsageError, whole_number
 
@@ -28,6 +29,7 @@ class Loader:
         dataset: A `TensorDataset` (the fast path), any other map-style data set, a `Stream`,
             or an `IterableDataset`.
         global_batch: The samples in a step, over all workers. It need not divide by anything.
+            A dict such as {0: 64, 1000: 256} gives it from each of those steps on.
         micro_batch: The most samples in one forward pass. With it, dropout masks and BatchNorm
             groups do not depend on the number of workers.
         shuffle: A new order in each epoch, drawn from the seed.
@@ -46,7 +48,7 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        global_batch: int | None = None,
+        global_batch: int | Mapping[int, int] | None = None,
         *,
         micro_batch: int | None = None,
         shuffle: bool = False,
@@ -65,7 +67,9 @@ class Loader:
         if batch_sampler is None and global_batch is None:
             raise UsageError("Give Loader a global_batch (samples a step) or a batch_sampler.")
         self.dataset = dataset
-        self.global_batch = _optional_size("global_batch", global_batch)
+        self.schedule = Schedule(global_batch) if isinstance(global_batch, Mapping) else None
+        first = self.schedule.at(0) if self.schedule else global_batch
+        self._global_batch = _optional_size("global_batch", first)
         self.micro_batch = _optional_size("micro_batch", micro_batch)
         self.shuffle, self.drop_last, self.sharded = bool(shuffle), bool(drop_last), bool(sharded)
         self.sampler, self.batch_sampler = sampler, batch_sampler
@@ -82,6 +86,18 @@ class Loader:
         self._check_sizes()
 
     @property
+    def global_batch(self) -> int | None:
+        """With a schedule, its first."""
+        return self._global_batch
+
+    @global_batch.setter
+    def global_batch(self, size: int) -> NoReturn:
+        raise UsageError(
+            "A Loader's global_batch cannot be changed, since a resume would not know of it. Give "
+            f"a schedule, as in global_batch={{0: {self._global_batch}, 1000: {size}}}."
+        )
+
+    @property
     def has_fixed_cut(self) -> bool:
         """Whether its micro-batches are the same on any number of workers."""
         return self.micro_batch is not None or self.micro_budget is not None
@@ -90,15 +106,17 @@ class Loader:
         sizes, budget = self.sizes, self.micro_budget
         if sizes is None and budget is None:
             return
-        if sizes is None or budget is None or self.is_stream:
+        if sizes is None or not self.has_fixed_cut or self.is_stream:
             raise UsageError(
-                "sizes and micro_budget go together, and need a data set with a length."
+                "sizes and micro_budget go together, and need a data set with a length. A "
+                "micro_batch may take the budget's place."
             )
         if sizes.shape != (len(self.dataset),) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
             raise UsageError(
                 f"sizes needs a whole number for each of the {len(self.dataset)} samples, not "
                 f"{sizes.dtype}{list(sizes.shape)}."
             )
+        self.micro_budget = budget = budget or max(1, int(sizes.max())) * (self.micro_batch or 1)
         if sizes.max() > budget:
             raise UsageError(
                 f"Sample {sizes.argmax()} has the size {sizes.max()}, which is over the "
@@ -124,6 +142,8 @@ class Loader:
                 "A stream has no indices, so it takes no shuffle, sampler or batch_sampler. "
                 "Shuffle inside the stream, or use instep.Stream, which can be shuffled."
             )
+        if self.schedule and self.is_stream and not self.has_lanes:
+            raise UsageError("A schedule of batches needs a data set with a length, or a Stream.")
         if self.sharded and not self.is_stream:
             raise UsageError("sharded=True is for an IterableDataset that splits itself. Omit it.")
         for sampler in self._samplers():
@@ -152,6 +172,8 @@ class Loader:
         source = next(iter(self._samplers()), self.dataset)
         if self.sharded or not isinstance(source, Sized):
             raise TypeError("This Loader has no length, as its stream or sampler has none.")
+        if self.schedule:
+            raise TypeError("With a schedule, a Loader's epochs differ in length. Count steps.")
         if self.global_batch is None:
             return len(source)
         return plan.steps_in_epoch(len(source), self.global_batch, self.drop_last)
@@ -208,7 +230,7 @@ class Loader:
             more |= {"micro_budget": self.micro_budget, "a checksum of sizes": self._sizes_digest}
         return more | {
             "the data set's length": len(self.dataset) if has_length else None,
-            "global_batch": self.global_batch,
+            "global_batch": str(self.schedule) if self.schedule else self.global_batch,
             "micro_batch": self.micro_batch,
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,

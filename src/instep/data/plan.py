@@ -1,12 +1,12 @@
 """The batch plan: pure arithmetic from sizes to the micro-batches of each worker."""
 
-import heapq
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from instep.base.batches import LocalBatch, MicroBatch, deal, part
+from instep.base.batches import LocalBatch, MicroBatch, deal, even_deal, part
+from instep.base.speeds import Speeds
 
 
 def steps_in_epoch(samples: int, global_batch: int, drop_last: bool) -> int:
@@ -56,16 +56,6 @@ def cut_by_size(sizes: Sequence[int], budget: int, most: int | None) -> CutBySiz
     return CutBySize(order, spans, [len(span) * sizes[order[span.start]] for span in spans])
 
 
-def deal_by_cost(costs: Sequence[int], workers: int) -> list[list[int]]:
-    """The dearest first, each to the worker that has least so far."""
-    dealt: list[list[int]] = [[] for _ in range(workers)]
-    loads = [(0, rank) for rank in range(workers)]
-    for number in sorted(range(len(costs)), key=lambda each: -costs[each]):
-        dealt[loads[0][1]].append(number)
-        heapq.heapreplace(loads, (loads[0][0] + costs[number], loads[0][1]))
-    return list(map(sorted, dealt))
-
-
 class Splitter(NamedTuple):
     """Takes one worker's micro-batches out of a global batch."""
 
@@ -77,12 +67,13 @@ class Splitter(NamedTuple):
     rotates: bool = False
     #: Deal them in turn and not in runs, so that the workers together finish them in order.
     interleaves: bool = False
-    #: Exact mode's sum knows who has which from their number alone, so costs cannot count.
-    by_number_alone: bool = False
+    #: Exact mode's sum needs each worker to have a run of neighbours.
+    in_runs: bool = False
+    speeds: Speeds | None = None
 
     def numbers(self, count: int, rank: int) -> range:
         """That worker's, of so many micro-batches."""
-        return deal(count, self.workers, rank, self.interleaves, self.by_number_alone)
+        return deal(count, self.workers, rank, self.interleaves, self.in_runs)
 
     def __call__(
         self, number: int, position: int, rows: Sequence[Any], given: CutBySize | None = None
@@ -94,10 +85,16 @@ class Splitter(NamedTuple):
         )
         rank = (self.rank - number * len(spans)) % self.workers if self.rotates else self.rank
         numbers: Sequence[int] = self.numbers(len(spans), rank)
-        if given and not self.by_number_alone:
-            numbers = deal_by_cost(given.costs, self.workers)[rank]
+        dealt = None
+        if given and not self.in_runs:
+            numbers = (self.speeds or Speeds(self.workers)).deal_freely(given.costs)[rank]
+        elif self.speeds and len(spans) > self.workers:
+            even = even_deal(len(spans), self.workers, False, self.in_runs)
+            dealt = self.speeds.deal(given.costs if given else list(map(len, spans)), even)
+            numbers = dealt[rank] if dealt else numbers
         mine = []
         for index in numbers:
             start, stop = spans[index].start, spans[index].stop
             mine.append(MicroBatch(index, position + start, stop - start, rows[start:stop]))
-        return LocalBatch(number, len(rows), len(spans), mine)
+        work = given and sum(given.costs[index] for index in numbers)
+        return LocalBatch(number, len(rows), len(spans), mine, deal=dealt, work=work)

@@ -1,11 +1,13 @@
 """The source seam: a worker's micro-batches from a position in an epoch, and that position."""
 
 from collections.abc import Generator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from instep.base import rng
 from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.speeds import Speeds
 from instep.base.state import Part, Selector
+from instep.data.growing import GrowingLanes
 from instep.data.indexed import IndexedSource
 from instep.data.lane_source import LaneSource
 from instep.data.loader import Loader
@@ -52,16 +54,18 @@ def make_source(
     min_samples: int = 1,
     interleaves: bool = False,
     indexer: Indexer | None = None,
+    speeds: Speeds | None = None,
 ) -> Source:
     """With `training` off, nothing is shuffled or dropped, and the seeds are evaluation's own."""
     if loader.has_lanes:
-        return LaneSource(world, loader, training, min_samples, interleaves)
+        lanes = LaneSource(world, loader, training, min_samples, interleaves)
+        return cast(Source, GrowingLanes(lanes, loader)) if training and loader.schedule else lanes
     if loader.is_stream:
         stream = ShardedStreamSource if loader.sharded else StreamSource
         return stream(world, loader, training, min_samples, interleaves)
     if indexer:
-        tuned = TunedSource(world, loader, training, min_samples, interleaves)
+        tuned = TunedSource(world, loader, training, min_samples, interleaves, speeds)
         tuned.indexer = indexer
         return tuned
     indexed = TensorSource if resident_tensors(loader) else IndexedSource
-    return indexed(world, loader, training, min_samples, interleaves)
+    return indexed(world, loader, training, min_samples, interleaves, speeds)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from instep.base.batches import MicroBatch
+from instep.base.batches import Deal, MicroBatch
 from instep.base.state import Restored, Snapshot
 from instep.engine.hooks import Hook, Pass
 from instep.errors import UsageError
@@ -51,9 +51,14 @@ class CarriedState(Hook):
         #: Whether any worker's pass has called `carried()`.
         self._world, self.is_used = world, False
         self._kept: dict[Key, dict[str, Any]] = {}
+        self._deal: Deal | None = None
 
     def begin(self, this: Pass) -> bool:
         self._epoch, self._batch = this.id.epoch, this.batch
+        has_moved, self._deal = self._deal != this.batch.deal, this.batch.deal
+        if has_moved and self.is_used:  # After this pass each worker keeps only its own again.
+            for theirs in self._world.group.gather("step", self._kept):
+                self._kept = theirs | self._kept
         self._written: dict[Key, dict[str, Any]] = {}
         self._micro_batch: MicroBatch | None = None
         _sources.append(self._current)

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     tune: bool | str
     buffers: Rules
     on_nonfinite: str
+    balance: bool
 
 
 def check(

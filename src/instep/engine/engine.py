@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep.base import means
-from instep.base.batches import LocalBatch, MicroBatch, deal
+from instep.base.batches import Deal, LocalBatch, MicroBatch, even_deal
 from instep.engine import checks, saving
 from instep.engine.hooks import LossFunction
 from instep.engine.inference import Inference
@@ -51,6 +51,7 @@ class Engine:
         on_nonfinite: "raise" or "skip", for a step whose loss or gradient is NaN or infinite.
         modules: Other modules that a pass runs, by name, such as a criterion or a GAN's critic.
             Their buffers are merged as the model's are.
+        balance: Give a slower worker fewer of a step's micro-batches.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Engine:
         buffers: Rules | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         modules: Mapping[str, nn.Module] | None = None,
+        balance: bool = True,
     ) -> None:
         options = checks.Options(
             sync,
@@ -76,6 +78,7 @@ class Engine:
             tune,
             buffers or {},
             on_nonfinite,
+            balance,
         )
         optimizers = checks.check(world, model, optimizer, options, modules or {})
         self.world, self.model = world, model
@@ -94,10 +97,17 @@ class Engine:
         return means.results(self.parts.reporter.latest)
 
     def share(self, count: int) -> range:
-        """The numbers that this worker will index, of `count` micro-batches. Local."""
-        world, in_turn = self.world, self.parts.strategy.deals_in_turn
+        """The numbers that this worker will index in its next call with `count` of them. Local."""
+        return self.deal(count)[self.world.rank]
+
+    def deal(self, count: int) -> Deal:
+        """Every worker's share, which follows their speeds. Local, and equal on all workers.
+
+        To load several steps ahead, keep it as the attribute `deal` of that step's sequence.
+        """
         count = whole_number("The number of micro-batches", count, least=0)
-        return deal(count, world.size, world.rank, in_turn, world.exact)
+        even, speeds = self._even(count), self.parts.speeds
+        return (speeds and speeds.deal([1] * count, even)) or even
 
     def step(
         self, loss_fn: LossFunction, micro_batches: MicroBatches, *, optimizer: Chosen = None
@@ -129,15 +139,20 @@ class Engine:
                 this.add_values(runner.run(micro_batch, accumulator))
         return this.loss
 
-    def open_pass(self, count: int, *, optimizer: Chosen = None) -> OpenPass:
+    def open_pass(
+        self, micro_batches: int | Sequence[Any], *, optimizer: Chosen = None
+    ) -> OpenPass:
         """`backward` a micro-batch at a time, for a loop that runs the model itself.
 
-        with engine.open_pass(len(micro_batches)) as this:
+        with engine.open_pass(micro_batches) as this:
             for number in this:
                 this.backward(loss_fn(model, micro_batches[number]))
         engine.update()
         """
-        return OpenPass(self.parts, self._own_part(range(count)), optimizer, None)
+        batch = self._own_part(
+            range(micro_batches) if isinstance(micro_batches, int) else micro_batches
+        )
+        return OpenPass(self.parts, batch, optimizer, None)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the last backward pass's gradient, and return its norm from before."""
@@ -200,8 +215,15 @@ class Engine:
         if type(micro_batches) is LocalBatch:
             return micro_batches
         count = checks.count_of(micro_batches, least)
-        mine = [MicroBatch(number, number, 1, None) for number in self.share(count)]
-        return LocalBatch(0, count, count, mine, cut="script")
+        dealt = getattr(micro_batches, "deal", None) or self.deal(count)
+        mine = [MicroBatch(number, number, 1, None) for number in dealt[self.world.rank]]
+        uneven = None if dealt == self._even(count) else dealt
+        return LocalBatch(0, count, count, mine, cut="script", deal=uneven)
+
+    def _even(self, count: int) -> Deal:
+        return even_deal(
+            count, self.world.size, self.parts.strategy.deals_in_turn, self.world.exact
+        )
 
 
 def _first(batch: LocalBatch, micro_batches: MicroBatches) -> list[Any]:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from instep import internals
 from instep.base import rng
 from instep.base.batches import LocalBatch
+from instep.base.speeds import Speeds
 from instep.base.state import Restored, Snapshot
 from instep.engine import losses
 from instep.engine.batch_norm import GlobalBatchNorm
@@ -25,9 +26,11 @@ from instep.engine.hooks import Hook, LossFunction, Pass
 from instep.engine.merging import BufferMerger
 from instep.engine.optimizers import Choice, Optimizers
 from instep.engine.outside_modules import OutsideModules
+from instep.engine.pacing import Pacing
 from instep.engine.position import Position
 from instep.engine.precision import Precision
 from instep.engine.reporting import Reporter
+from instep.engine.serving import ServingShards
 from instep.engine.shortcuts import AroundPass, shortcuts_for
 from instep.engine.two_pass import TwoPassLoss
 from instep.engine.written import WrittenParameters
@@ -94,6 +97,14 @@ class Parts:
                 else [OutsideModules(group, modules), UnevenCollectives(world)]
             ),
         ]
+        #: None where the workers keep step within a pass, or their shares are part of the method.
+        self.speeds = None
+        is_free = self.strategy.replicas == 1 and not shards.gathers and world.size > 1
+        if options.balance and is_free:
+            self.speeds = Speeds(world.size)
+            self.hooks.append(Pacing(group, self.speeds))
+        if shards.gathers and self.strategy.replicas == 1 and not shards.has_shards(model):
+            self.hooks.append(ServingShards())
         self.forked_rng = rng.ForkedOnSeeding(world.device)
         self._seed = partial(self.forked_rng.seed, world.seed)
         self.setups: dict[Choice, Setup] = {}

@@ -1,6 +1,6 @@
 """The engine's one door to `speedups/`. With INSTEP_SPEEDUPS=0 it stays shut.
 
-`Shortcuts` has the plain way to do each thing. Without the faster ways, results stay the same.
+`Shortcuts` has the plain way to do each thing. Without the faster ways, only rounding changes.
 """
 
 import os

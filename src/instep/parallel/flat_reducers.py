@@ -17,6 +17,7 @@ from instep.parallel.accumulator import Arrivals, FlatAccumulator
 from instep.parallel.flat import Layout
 from instep.parallel.header import Header
 from instep.parallel.reducer import PassEnd, Reduced
+from instep.tensors import shards
 
 Assignments = Iterator[tuple[MicroBatch, FlatAccumulator]]
 
@@ -34,6 +35,8 @@ class FlatReducer(ABC):
             kind = layout.gradient_dtype, layout.length, *layout.tail
             group.require_same("connecting", {"the tensors to exchange": kind})
             self._channel, self._header = group.channel(), Header(group, layout)
+            # A bucket and a sharded model's unit on their way at once could wait for each other.
+            may_overlap = may_overlap and not shards.gathers
             self._overlaps = may_overlap and self._channel.overlaps and len(layout.buckets) > 1
             self._arrivals = Arrivals([] if self._overlaps else None)
             self._allocate()
@@ -194,7 +197,7 @@ class TreeReducer(FlatReducer):
     """
 
     def __init__(self, group: Group, layout: Layout, interleaved: bool = False) -> None:
-        super().__init__(group, layout, may_overlap=not interleaved)
+        super().__init__(group, layout)
         self._interleaved = interleaved
 
     def _follow_arrivals(self) -> None:
@@ -207,7 +210,7 @@ class TreeReducer(FlatReducer):
         self._stack.append(self._total)
 
     def _assign(self, batch: LocalBatch) -> Assignments:
-        shape = batch.global_micro_batches, self._group.size, self._interleaved
+        shape = batch.global_micro_batches, self._group.size, self._interleaved, batch.deal
         self._brackets = tree.brackets(*shape)
         nodes = tree.subtrees_by_worker(*shape)[self._group.index]
         # An idle worker sends one buffer too, for its flags.

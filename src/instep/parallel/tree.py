@@ -8,7 +8,7 @@ logarithmically few, and the workers exchange those.
 from functools import lru_cache
 from typing import NamedTuple
 
-from instep.base.batches import deal
+from instep.base.batches import Deal, deal
 from instep.comm.collectives.brackets import Brackets, Pair, Term, balanced
 
 
@@ -28,22 +28,28 @@ def subtrees(node: range, owned: range) -> list[range]:
 
 
 @lru_cache(maxsize=256)
-def subtrees_by_worker(leaves: int, workers: int, interleaved: bool = False) -> list[list[range]]:
+def subtrees_by_worker(
+    leaves: int, workers: int, interleaved: bool = False, dealt: Deal | None = None
+) -> list[list[range]]:
     if interleaved and workers > 1:
         return [[range(i, i + 1) for i in range(rank, leaves, workers)] for rank in range(workers)]
-    shares = (deal(leaves, workers, rank, in_turn=False, exact=True) for rank in range(workers))
+    shares = dealt or (
+        deal(leaves, workers, rank, in_turn=False, exact=True) for rank in range(workers)
+    )
     return [subtrees(range(leaves), share) for share in shares]
 
 
 @lru_cache(maxsize=256)
-def brackets(leaves: int, workers: int, interleaved: bool = False) -> Brackets:
+def brackets(
+    leaves: int, workers: int, interleaved: bool = False, dealt: Deal | None = None
+) -> Brackets:
     """The tree, with the workers' subtrees as its terms.
 
     A worker with no micro-batch has a term too, for its flags. Its zeros change no bit, so it is
     added to the last term before it.
     """
     terms: dict[range, list[Brackets]] = {}
-    for worker, nodes in enumerate(subtrees_by_worker(leaves, workers, interleaved)):
+    for worker, nodes in enumerate(subtrees_by_worker(leaves, workers, interleaved, dealt)):
         terms |= {node: [Term(worker, number)] for number, node in enumerate(nodes)}
         if not nodes:
             next(reversed(terms.values())).append(Term(worker))

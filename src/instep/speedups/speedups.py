@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from instep.speedups import indexing, sgd
+from instep.speedups import adam, indexing, sgd
 from instep.speedups.capture import Capture
 from instep.speedups.kernels import FasterPooling
 from instep.speedups.tuning import Tuning
@@ -25,7 +25,9 @@ class Speedups(Tuning):
         if on_cpu and not shards.has_shards(model):  # `shard` has its own setting.
             hardware.keep_freed_memory()
 
-    step = staticmethod(sgd.step)
+    def step(self, optimizer: Optimizer) -> None:
+        if self._world.exact or not adam.step_fused(optimizer):
+            sgd.step(optimizer)
 
     def leave_pass(self) -> None:
         super().leave_pass()

@@ -1,6 +1,5 @@
 """Writing a model's weights to one file, whose suffix picks the format."""
 
-import os
 from collections.abc import Callable, Collection, Mapping
 from typing import IO, Any
 
@@ -37,11 +36,6 @@ def order(name: str, described: Described) -> list[str]:
 
 def to_location(location: locations.Location, described: Described, fetch: Fetch) -> None:
     where, name = locations.split(location)
-    if os.fspath(location).endswith("/") or "." not in name:
-        raise UsageError(
-            f"{os.fspath(location)!r} is no name for a file of weights. End it in .pt or "
-            '.safetensors. The command chooses a checkpoint with --checkpoint, as "best".'
-        )
     (folder := locations.open_folder(where)).create()
     write(folder, name, described, fetch)
 

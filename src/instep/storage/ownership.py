@@ -15,6 +15,8 @@ from instep.storage.folder import Data, Folder, Lock, Span
 
 #: A safetensors file has it in its metadata, a zip file as its comment, and a page in its head.
 MARK = "written by instep"
+#: Another program's JSON file ends in this, since it could carry a key into files of its own.
+BLANK_MARK = b"\n \t \t\t \n"
 _ENDS = 512
 _PIECES = re.compile(r"checkpoints/data/\.?\d{6,}-[0-9a-f]{8}-(shared|worker-\d+)\b.*")
 _IN_A_CHECKPOINT = re.compile(r"checkpoints/\d{6,}-step-\d+(\.damaged)?/(.+)")
@@ -43,7 +45,7 @@ class OwnedFolder:
             is_manifest = bool(re.search(rb'"xxh128"|"instep"|"facts"|"disks"|"parts"', head))
             return is_manifest and inner[2] in ("manifest.json", *_FORMAT_1)
         head, tail = self._ends(name, size)
-        if MARK.encode() in head + tail:
+        if MARK.encode() in head + tail or tail.endswith(BLANK_MARK):
             return True
         if name.endswith(".jsonl"):
             is_a_log = re.match(rb'\{"(step|event)": |\0|$', head) is not None
@@ -65,7 +67,7 @@ class OwnedFolder:
 
     def require_room_for_a_run(self) -> None:
         for name in _RUN_FILES:
-            self._require(name)
+            self.require_free(name)
 
     def _holds_a_run(self) -> bool:
         if self._is_ours("run.json"):
@@ -96,7 +98,7 @@ class OwnedFolder:
             self.plain.read_into(name, [(size - len(tail), memoryview(tail))])
         return bytes(head), bytes(tail)
 
-    def _require(self, name: str) -> None:
+    def require_free(self, name: str) -> None:
         if not self.is_free(name):
             raise NotOurs(
                 f"{self.location}/{name} is a file that instep did not write, so it is not "
@@ -104,17 +106,17 @@ class OwnedFolder:
             )
 
     def write(self, name: str, *parts: Data) -> None:
-        self._require(name)
+        self.require_free(name)
         self._lock.verify()
         self.plain.write(name, *parts)
 
     def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        self._require(name)
+        self.require_free(name)
         self._lock.verify()
         return self.plain.writing(name)
 
     def add_folder(self, name: str, file: str, data: bytes) -> None:
-        self._require(f"{name}/{file}")
+        self.require_free(f"{name}/{file}")
         self._lock.verify()
         self.plain.add_folder(name, file, data)
 

@@ -1,6 +1,7 @@
 """Writing the live model's weights. A sharded model's are gathered one tensor at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +23,23 @@ def export(
         key: TensorType.of(value) if shards.is_shard(value) else _on_cpu(value) if write else None
         for key, value in state.items()
     }
-    waiting = iter(exporting.order(name, described))
+    order = exporting.order(name, described)
+    gathering(world, call, state, order, write and partial(write, described))
+
+
+def gathering(
+    world: World,
+    call: str,
+    state: Mapping[str, Any],
+    order: Sequence[str],
+    write: Callable[[exporting.Fetch], None] | None,
+) -> None:
+    """Every worker must call it. `write` fetches the whole tensors in that `order`."""
+    waiting = iter(order)
 
     def fetch(key: str) -> torch.Tensor:
-        assert key == next(waiting), "the workers gather in one order"
+        expected = next(waiting)
+        assert key == expected, "the workers gather in one order"
         whole = shards.whole(state[key], call)
         assert whole is not None
         return whole
@@ -33,7 +47,7 @@ def export(
     def attempt() -> None:
         try:
             if write:
-                write(described, fetch)
+                write(fetch)
         finally:  # Also after a failure, since the others wait in each gather.
             for key in waiting:
                 shards.whole(state[key], call, wanted=False)

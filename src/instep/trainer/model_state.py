@@ -1,6 +1,7 @@
 """The part of a checkpoint that has the weights and the optimizers' state."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from instep.checkpoint import encoding
 from instep.checkpoint.run_state import cut_optimizer_state, load_state_dict
 from instep.engine.engine import Engine
 from instep.errors import CheckpointError, NonFiniteError, UsageError
-from instep.tensors import checksums, shards, weights
+from instep.tensors import checksums, pretrained, shards, weights
 
 
 class ModelState:
@@ -28,6 +29,14 @@ class ModelState:
         self._trained: set[str] = set()
         #: The checkpoint was written by other replicas than this job's.
         self.has_other_replicas = False
+
+    @cached_property
+    def _recipes(self) -> dict[str, Any]:
+        """For `instep export` to a folder, which no checkpoint must fail for."""
+        try:
+            return pretrained.recipes(self._model)
+        except Exception as error:
+            return {"whole": f"it could not be described ({error!r})"}
 
     def trained(self) -> list[str]:
         """The keys of the state dict that the run may have changed: also buffers that did."""
@@ -65,6 +74,8 @@ class ModelState:
         }
         snapshot.shared["thawing"] = {"changed": changed, "groups": ordered, "names": self._names}
         snapshot.shared["trained"] = self.trained()
+        if self._recipes:
+            snapshot.shared["pretrained"] = self._recipes
 
     def _live_weights(self) -> dict[str, Any]:
         loose = [parameter.detach() for parameter in self._replica.loose]

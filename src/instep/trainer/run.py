@@ -65,7 +65,7 @@ class Run:
 
         indexer = parts.shortcuts.batch_indexer if parts.options.tune else None
         least, in_turn = 1 + checks.has_batch_norm(parts.modules), parts.strategy.deals_in_turn
-        self.source = make_source(world, loader, True, least, in_turn, indexer)
+        self.source = make_source(world, loader, True, least, in_turn, indexer, parts.speeds)
         self.folder = folder = RunFolder(world, options.run_dir)
         self._store = make_store(world, folder, options.keep)
         trackers: list[Tracker] = [*options.trackers]

@@ -22,8 +22,9 @@ from instep.internals import stage
 from instep.parallel.buffers import Rules
 from instep.parallel.sync import AllReduce, DiLoCo
 from instep.storage import exporting
-from instep.tensors import weights
-from instep.tracking.export import export
+from instep.storage.pretrained import Pretrained, is_folder
+from instep.tensors import pretrained, weights
+from instep.tracking.export import export, gathering
 from instep.tracking.metrics_log import Tracker
 from instep.trainer import checks, lazy
 from instep.trainer.evaluation import Evaluation
@@ -49,7 +50,7 @@ class Trainer:
         loss_fn: Takes the model and a micro-batch. Returns the loss, or a dict with "loss" in it.
             For the loop's own batches, a bare scalar means what it would return for the whole
             global batch. A `GlobalLoss` sees that whole batch.
-        sync, precision, compile, capture, tune, buffers, on_nonfinite: As for `Engine`.
+        sync, precision, compile, capture, tune, buffers, on_nonfinite, balance: As for `Engine`.
         state: What else must survive a restart, by name: objects with `state_dict()`, and dicts.
         run_dir: The run's folder, or an fsspec URL such as "s3://bucket/run". Without one,
             nothing is written.
@@ -96,6 +97,7 @@ class Trainer:
         rewind_to: int | str | None = None,
         start_from: str | os.PathLike[str] | None = None,
         tune: bool | Literal["capture"] = False,
+        balance: bool = True,
     ) -> None:
         state, config = state or {}, config or {}
         checks.check_arguments(world, model, loss_fn, loader)
@@ -112,6 +114,7 @@ class Trainer:
             tune=tune,
             buffers=buffers,
             on_nonfinite=on_nonfinite,
+            balance=balance,
             modules=checks.other_modules(model, loss_fn, state),
         )
         options = RunOptions(
@@ -274,10 +277,24 @@ class Trainer:
 
         A name that ends in ".safetensors" picks that format, and any other `torch.save`'s. With
         `trained_only` it has only the trained parameters and the buffers that have changed.
+
+        A transformers or PEFT model may go to a folder, which `from_pretrained` loads. An adapter
+        is merged there, or with `trained_only` written alone.
         """
-        write = partial(exporting.to_location, path) if self.world.is_main else None
+        model, is_main = self.model if model is None else model, self.world.is_main
+        write = partial(exporting.to_location, path) if is_main else None
         with self.engine.averaged("export"):
-            state = weights.live_state_dict(self.model if model is None else model)
+            state = weights.live_state_dict(model)
+            if self.world.broadcast(is_folder(path)):
+                folder = Pretrained(pretrained.recipes(model), state, trained_only)
+                writing = partial(folder.write, path) if is_main else None
+                gathering(self.world, "export", state, folder.order(), writing)
+                return
+            if hasattr(model, "peft_config") and os.path.basename(path) == "model.safetensors":
+                raise UsageError(
+                    "from_pretrained would take this file, and miss a PEFT model's weights under "
+                    "their other names. Export to its folder, which merges the adapter."
+                )
             state = (
                 exporting.only(state, self._run.model_state.trained()) if trained_only else state
             )

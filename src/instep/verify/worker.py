@@ -6,7 +6,8 @@ import math
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -24,7 +25,7 @@ from instep.engine import checks
 from instep.engine.collectives import OnCollective
 from instep.internals import BatchNorm
 from instep.parallel.sync import AllReduce
-from instep.tensors import checksums
+from instep.tensors import checksums, nested
 from instep.tracebacks import current_line, line_of
 from instep.trainer import at_exit
 from instep.trainer.handles import Batch, Epoch
@@ -64,6 +65,26 @@ def _without_sharding(*arguments: Any, **options: Any) -> nn.Module:
     """The checks compare whole tensors, and run parts of a batch on one worker."""
     RecordingTrainer.skipped_sharding = True
     return import_module("instep.parallel.sharded.shard").fill_whole(*arguments, **options)
+
+
+@contextmanager
+def _in_float64(model: nn.Module) -> Iterator[None]:
+    tensors = (*model.parameters(), *model.buffers())
+    before = {each: each.data for each in tensors if each.dtype == torch.float32}
+    for tensor, values in before.items():
+        tensor.grad, tensor.data = None, values.double()
+    try:
+        yield
+    finally:
+        for tensor, values in before.items():
+            tensor.grad, tensor.data = None, values
+
+
+def _widening(loss_fn: Any, model: nn.Module, batch: Any) -> Any:
+    def widened(value: Any) -> Any:
+        return value.double() if getattr(value, "dtype", None) == torch.float32 else value
+
+    return loss_fn(model, nested.map_tensors(batch, widened))
 
 
 class _ShortEpochs:
@@ -177,7 +198,9 @@ class RecordingTrainer(Trainer):
         return super().evaluate(*arguments, batches=_EVALUATED_BATCHES, **options)
 
     def export(self, path: Any, **options: Any) -> None:
-        super().export(self.orders.scratch / "exported.pt", **options)
+        super().export(
+            self.orders.scratch / "exported.pt" if "://" in str(path) else path, **options
+        )
 
     def save(self, *, score: float | None = None, now: bool = False) -> None:
         pass
@@ -202,7 +225,16 @@ class RecordingTrainer(Trainer):
         samples = samples_of(
             self.world.group, self.loader, batch, batch.local.micro_batches, turn=len(verdicts)
         )
-        verdicts.append(Splitter(self.engine, loss_fn, parameters).judge(samples, None, math.inf))
+        judge = partial(Splitter.judge, samples=samples, current=None, most_with_graph=math.inf)
+        verdict = Verdict(unknown="its rows are compared as they are")
+        if not isinstance(loss_fn, instep.GlobalLoss):
+            with _in_float64(self.engine.parts.modules):  # There a far smaller term shows.
+                verdict = judge(Splitter(self.engine, partial(_widening, loss_fn), parameters))
+        if verdict.unknown:
+            verdict = judge(Splitter(self.engine, loss_fn, parameters))
+            small = f"a term of the loss at {line_of(loss_fn)} that is as small as its rounding"
+            self.record.unchecked.append(small)
+        verdicts.append(verdict)
 
     def conclude(self) -> Record:
         record = self.record

@@ -309,7 +309,6 @@ def test_what_is_not_supported_is_refused_by_name():
         assert "fused Adam in exact" in training(
             optimizer=lambda m: torch.optim.Adam(m.parameters(), fused=True)
         )
-        assert "Adafactor" in training(optimizer=lambda m: torch.optim.Adafactor(m.parameters()))
 
     on_all(2, work)
 

@@ -72,6 +72,8 @@ class Exchange:
         """Every worker must call it. Until `close`, what is in no other unit stays gathered."""
         if self.is_open:  # The last passes were interrupted.
             self._reset(failed=True)
+        # A worker that has called the model on its own is in another call, and is named here.
+        self._group.gather("the passes of a sharded model")
         self.is_open, self.wave, self.is_backward, self._reduce = True, 0, False, reduce
         # A worker serves reductions from within its gathers, which FSDP2 puts on another stream.
         self._on_compute_stream = device.on_current_stream(self._group.transport.device)
@@ -143,18 +145,21 @@ class Exchange:
                 return
 
 
+#: The job's, once a model has been sharded.
+exchanges: list[Exchange] = []
+
+
 @contextmanager
 def forward_passes(model: nn.Module) -> Iterator[None]:
     """Every worker must enter the block, and may run the model as often as it likes there."""
-    roots = shards.roots_in(model)
-    if not roots or roots[0].exchange.is_open:
+    if not exchanges or exchanges[0].is_open:
         yield
         return
-    roots[0].exchange.open(roots)
+    exchanges[0].open(shards.roots_in(model))
     try:
         yield
     except BaseException:
-        roots[0].exchange.abandon()
+        exchanges[0].abandon()
         raise
     # Not `failed`, but an exception that was caught inside leaves the same traces.
-    roots[0].exchange.close(failed=True)
+    exchanges[0].close(failed=True)

@@ -18,7 +18,8 @@ from torch import nn
 from instep import internals
 from instep.base import rng
 from instep.errors import DataError, UsageError, name_some
-from instep.tensors.weights import plain_name
+from instep.parallel.sharded.conversion import converted
+from instep.tensors.weights import live_state_dict, plain_name
 from instep.world import World
 
 #: A tensor's rows on this worker, or None where it is to be whole.
@@ -26,9 +27,6 @@ Rows = Callable[[torch.Tensor], range | None]
 Values = dict[torch.Tensor, torch.Tensor]
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-# The files of BERT and of GPT-NeoX have other names than transformers' classes.
-_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-_OLD_NAMES |= {"lm_head.weight": "embed_out.weight"}
 
 
 def names_of(model: nn.Module) -> dict[torch.Tensor, list[str]]:
@@ -52,31 +50,41 @@ def _own(whole: Any, rows: range | None) -> Any:
 
 
 def read(world: World, model: nn.Module, weights: str | os.PathLike[str], rows: Rows) -> Values:
-    files, prefix = (
-        _files_by_key(Path(weights).expanduser()),
-        getattr(model, "base_model_prefix", ""),
-    )
-    values, missing, in_state_dict = {}, [], set(map(plain_name, model.state_dict()))
-    stored = {t: names for t, names in names_of(model).items() if in_state_dict.intersection(names)}
-    keys = {
-        t: [k for name in names for k in _keys(name, prefix) if k in files]
-        for t, names in stored.items()
-    }
-    unused = sorted(files.keys() - {key for found in keys.values() for key in found})
-    for tensor, names in stored.items():
-        key = next(iter(keys[tensor]), None)
-        if key is None:
-            missing.append((names[0], tensor))
-            continue
+    files, saved = _files_by_key(Path(weights).expanduser()), set(live_state_dict(model))
+    stored = {t: names for t, names in names_of(model).items() if saved.intersection(names)}
+    by_name = {name: tensor for tensor, names in stored.items() for name in names}
+
+    def from_file(key: str) -> torch.Tensor:
         # Opened for each tensor, since what was read through a file's mapping stays resident.
         with _opened(files[key]) as file:
-            if (shape := file.get_slice(key).get_shape()) != list(tensor.shape):
+            value = file.get_tensor(key)
+        if value.itemsize == 1 and value.is_floating_point():
+            raise _quantised(weights, key)
+        return value
+
+    is_transformers = internals.transformers_initialiser(model) is not None
+    plain = (([key], {key: from_file(key)}) for key in files if key in by_name)
+    values, unused = Values(), dict(files)
+    for keys, found in converted(model, files, from_file) if is_transformers else plain:
+        for name, value in found.items():
+            tensor = by_name[name]
+            if value.is_floating_point() != tensor.is_floating_point() and tensor.requires_grad:
+                raise _quantised(weights, keys[0])
+            if value.shape != tensor.shape:
                 raise UsageError(
-                    f"{names[0]} has the shape {list(tensor.shape)} in the model, but {shape} in "
-                    f"{files[key]}. Make the model with the configuration of those weights."
+                    f"{name} has the shape {list(tensor.shape)} in the model, but "
+                    f"{list(value.shape)} in {files[keys[0]]}. Make the model with the "
+                    "configuration of those weights."
                 )
-            own = _own(file.get_tensor(key), rows(tensor))
-            values[tensor] = own.to(world.device, tensor.dtype, copy=True)
+            own = _own(value, rows(tensor)).to(world.device, tensor.dtype, copy=True)
+            if not torch.equal(values.setdefault(tensor, own), own) and len(stored[tensor]) > 1:
+                raise UsageError(
+                    f"The model ties {name_some(stored[tensor])}, which differ in {weights}. Set "
+                    "tie_word_embeddings=False in its configuration."
+                )
+        for key in keys:
+            del unused[key]
+    missing = [(names[0], tensor) for tensor, names in stored.items() if tensor not in values]
     empty = [name for name, tensor in missing if tensor.is_meta]
     if empty or not values:
         raise UsageError(
@@ -85,18 +93,27 @@ def read(world: World, model: nn.Module, weights: str | os.PathLike[str], rows: 
             + "For weights under other names, load the model in the usual way, and shard it "
             "without `weights`. Make a new head off the meta device, and add adapters after shard."
         )
+    layers = {key.rpartition(".")[0] for key in files if key not in unused and "." in key}
+    if beside := [key for key in unused if key.rpartition(".")[0] in layers and "_ids" not in key]:
+        raise UsageError(
+            f"{weights} has {name_some(beside)}, which the model's layers of those names lack. "
+            "Make the model with the configuration of those weights, or load it in the usual way "
+            "and shard it without `weights`."
+        )
     if missing:
         world.note(
             f"{weights} has no {name_some(n for n, _ in missing)}, so that keeps its values."
         )
+    if unused:
+        world.note(f"the model has no place for {name_some(unused)} of {weights}.")
     return values
 
 
-def _keys(name: str, prefix: str) -> Iterator[str]:
-    """A Hugging Face file may be of the base model, or of a model with a head around it."""
-    for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
-        yield key
-        yield from (key.replace(new, old) for new, old in _OLD_NAMES.items() if key.endswith(new))
+def _quantised(weights: Any, key: str) -> UsageError:
+    return UsageError(
+        f"{weights} is quantised, as {key} shows, and its values mean nothing without their "
+        "scales. Use the unquantised checkpoint, or have from_pretrained dequantise it."
+    )
 
 
 def _files_by_key(path: Path) -> dict[str, Path]:

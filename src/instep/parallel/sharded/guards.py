@@ -22,6 +22,8 @@ def protect(model: nn.Module) -> None:
     model.register_load_state_dict_pre_hook(_cut_whole_tensors)
     model.register_state_dict_post_hook(_refuse_pickling)
     vars(model)["__deepcopy__"] = _refuse_copy
+    if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
+        vars(model)["save_pretrained"] = _refuse_save
 
 
 def _cut_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -38,10 +40,10 @@ def _refuse_pickling(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
             vars(value)["__reduce_ex__"] = _refuse_save
 
 
-def _refuse_save(_: int) -> NoReturn:
+def _refuse_save(*_: Any, **__: Any) -> NoReturn:
     raise UsageError(
         "A sharded model's state dict has only this worker's rows, so it cannot be saved or sent. "
-        "Call trainer.export(path) on every worker."
+        "Call trainer.export on every worker, with a file or a folder."
     )
 
 

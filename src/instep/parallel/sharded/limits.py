@@ -13,9 +13,6 @@ from instep.tensors.shards import units_in
 from instep.tensors.weights import parameters_of
 from instep.world import World
 
-# Their updates take sums over a whole parameter, in an order that follows the shards.
-_ACROSS_ROWS = ("muon", "lamb", "lars", "shampoo")
-
 
 def check_sharded(
     world: World, model: nn.Module, optimizers: Sequence[Optimizer], sync: Any, capture: bool
@@ -25,8 +22,9 @@ def check_sharded(
     if any(shards.is_distributed(each) and each not in known for each in held):
         raise UsageError(
             "A parameter is a DTensor that is not one of the model's shards. Shard with "
-            "instep.shard and not fully_shard, copy no layer after it (peft's modules_to_save "
-            "does), and give Trainer one module with all that it trains."
+            "instep.shard and not fully_shard, copy no layer after it, and give Trainer one "
+            "module with all that it trains. With peft's modules_to_save or DoRA, call "
+            "get_peft_model before shard."
         )
     sharded = [each for each in optimizers if not known.isdisjoint(parameters_of([each]))]
     if known and (found := next(_unsupported(world, sharded, sync, capture), None)):
@@ -44,11 +42,7 @@ def _unsupported(
     for optimizer in optimizers:
         name = type(optimizer).__name__
         is_fused = any(group.get("fused") for group in optimizer.param_groups)
-        if name in ("SparseAdam", "Adafactor"):
-            yield f"{name}, which does not work on shards"
         if is_fused and name in ("SGD", "Adagrad"):
             yield f"fused {name}, which torch lacks for shards"
         if is_fused and world.exact:
             yield f"fused {name} in exact mode, as its bits follow a shard's size"
-        if name.lower() in _ACROSS_ROWS and world.exact:
-            yield f"{name} in exact mode, as it adds across rows"

@@ -1,5 +1,6 @@
 """Which workers divide a model among them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,13 +8,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from instep.comm.collectives.group import Group
 from instep.errors import UsageError
-from instep.parallel.sharded.exchange import Exchange
+from instep.parallel.sharded.exchange import Exchange, exchanges
 from instep.tensors import shards
 from instep.tensors.memory import scratch
 from instep.world import World
 
 _meshes: dict[bool, "Mesh"] = {}
-_exchanges: list[Exchange] = []
 
 
 def mesh_for(world: World, per_host: bool) -> "Mesh":
@@ -24,10 +24,10 @@ def mesh_for(world: World, per_host: bool) -> "Mesh":
             f"per_host needs as many workers on each host, but they have "
             f"{', '.join(str(len(host)) for host in world.hosts)}. Even them out, or leave it out."
         )
-    if not _exchanges:
-        _exchanges.append(Exchange(world.group))
+    if not exchanges:
+        exchanges.append(Exchange(world.group))
     if per_host not in _meshes:
-        _meshes[per_host] = Mesh(world, per_host, _exchanges[0])
+        _meshes[per_host] = Mesh(world, per_host, exchanges[0])
     return _meshes[per_host]
 
 
@@ -64,6 +64,23 @@ class Mesh:
         out = scratch(mine.dtype, len(mine) * self.group.size, mine.device) if wanted else None
         self.channel.all_gather(mine, out)
         return None if out is None else out[: shard.numel()].view(shard.shape)
+
+    def scatter(self, whole: torch.Tensor | None, owner: int, own: torch.Tensor, rows: int) -> None:
+        """Every worker must call it. Each gets into `own` its part of the owner's `rows` rows."""
+        size, flat = self.group.size, own.view(-1)
+        length = -(-rows // size) * own.shape[1:].numel()
+        table = own.new_zeros(size if whole is not None else 0, length)
+        if whole is not None:
+            table.view(-1)[: whole.numel()] = whole.flatten()
+
+        def fill(outbox: torch.Tensor, start: int) -> None:
+            outbox.copy_(table[:, start : start + outbox.shape[1]])
+
+        def take(parts: Sequence[torch.Tensor], start: int) -> None:
+            into = flat[start : start + len(parts[0])]
+            into.copy_(parts[0][: len(into)])
+
+        self.channel.scatter(own.new_empty(length), [owner], None if whole is None else fill, take)
 
     def _checked_whole(self, shard: Any, call: str, wanted: bool) -> torch.Tensor | None:
         with self._everyone.call(call):

@@ -18,10 +18,12 @@ from instep.parallel.replica import Replica
 from instep.parallel.sharded import guards
 from instep.parallel.sharded.reducer import ShardedReducer
 from instep.parallel.sharded.units import Unit
+from instep.parallel.sharded.whole_update import needs_whole_tensors, update_whole
 from instep.parallel.strategy import OnSums
 from instep.parallel.sync import AllReduce
 from instep.tensors import shards
 from instep.tensors.shards import roots_in, units_in
+from instep.tensors.weights import parameters_of
 from instep.world import World
 
 
@@ -30,6 +32,7 @@ class ShardedStrategy(AllReduceStrategy):
         super().__init__(world, replica, on_sums, sync)
         self._exact = self.deals_in_turn = world.exact
         self._roots, self._units = roots_in(replica.model), units_in(replica.model)
+        self._needs_whole: dict[Optimizer, bool] = {}
         self._unit_of: dict[torch.Tensor, Unit] = {
             shard: unit for unit in self._units for shard in unit.shards
         }
@@ -39,8 +42,7 @@ class ShardedStrategy(AllReduceStrategy):
             layout = Layout(whole, *buffers, self._replica.sparse_parameters())
             if self._exact:
                 return TreeReducer(self.group, layout, interleaved=True)
-            # A bucket and a unit on their way at once could wait for each other.
-            return BucketReducer(self.group, layout, may_overlap=False)
+            return BucketReducer(self.group, layout)
 
         return ShardedReducer(
             self.group, self._roots, self._units, parameters, self._exact, make_flat
@@ -102,6 +104,13 @@ class ShardedStrategy(AllReduceStrategy):
         guards.explain(error)
 
     def update(self, optimizer: Optimizer, step: Callable[[Optimizer], object]) -> None:
+        if optimizer not in self._needs_whole:
+            has_shards = not self._unit_of.keys().isdisjoint(parameters_of([optimizer]))
+            self._needs_whole[optimizer] = has_shards and needs_whole_tensors(optimizer)
+        if self._needs_whole[optimizer]:
+            with self.group.call("update"):
+                update_whole(optimizer, {shard: unit.mesh for shard, unit in self._unit_of.items()})
+            return
         # An optimizer may put shards and whole parameters into one call.
         with implicit_replication():
             optimizer.step()

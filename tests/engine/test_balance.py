@@ -1,0 +1,76 @@
+"""Dealing by speed. Only sleeps that dwarf a pass decide a deal here, and no time is asserted."""
+
+import itertools
+import random
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import instep
+from instep.base.batches import even_deal
+from instep.base.speeds import Speeds
+from tests.processes import on_all, slow
+from tests.reference import cross_entropy, mlp, points, sgd
+
+
+@given(
+    st.lists(st.integers(1, 50), min_size=4, max_size=9),
+    st.lists(st.integers(1, 5), min_size=2, max_size=3),
+)
+def test_a_deal_is_within_a_few_percent_of_the_best_runs(costs, measured):
+    def longest(deal):
+        return max(
+            sum(costs[n] for n in run) / speed for run, speed in zip(deal, measured, strict=True)
+        )
+
+    (speeds := Speeds(len(measured))).measured = measured
+    even = even_deal(len(costs), len(measured), False, False)
+    found = speeds.deal(costs, even) or even
+    assert list(itertools.chain(*found)) == list(range(len(costs))) and all(found)
+    every = itertools.combinations(range(1, len(costs)), len(measured) - 1)
+    deals = (
+        [range(*pair) for pair in itertools.pairwise([0, *each, len(costs)])] for each in every
+    )
+    assert longest(found) <= 1.07 * min(map(longest, deals))
+
+
+def trained(world, client, disturbed):
+    """The fingerprint, and how many micro-batches this worker ran in each step."""
+    model, ran, choose = mlp(), [], random.Random(world.rank)
+
+    def loss_fn(model, batch):
+        ran[-1] += 1
+        is_slowed = disturbed and world.rank == len(ran) // 10
+        time.sleep(choose.uniform(0.02, 0.04) * is_slowed)
+        kept = instep.carried()
+        kept["logits"] = model(batch[0] + torch.randn(6)) + 0.5 * kept.get("logits", 0)
+        return instep.Mean(cross_entropy(lambda _: kept["logits"], batch), len(batch[0]))
+
+    data = points(24 * 19)
+    if client == "trainer":
+        loader = instep.Loader(list(data), 24, micro_batch=2, num_workers=1)
+        engine = instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False)
+        steps = engine.batches(19)
+    else:
+        engine = instep.Engine(world, model, sgd(model))
+        steps = instep.Dealer(engine, DataLoader(data, 2, num_workers=1), 12).epoch(0)
+        if client == "engine":
+            steps = (
+                list(zip(x.split(2), y.split(2), strict=True)) for x, y in DataLoader(data, 24)
+            )
+    for step in steps:
+        ran.append(0)
+        engine.step(step) if client == "trainer" else engine.step(loss_fn, step)
+    return instep.fingerprint(model), ran
+
+
+@pytest.mark.parametrize(("client", "workers"), [("trainer", 2), ("engine", 3), slow("dealer", 2)])
+def test_a_slow_worker_gets_less_and_exact_mode_keeps_its_bits(client, workers):
+    ((expected, _),) = on_all(1, trained, client, False, exact=True)
+    bits, ran = zip(*on_all(workers, trained, client, True, exact=True), strict=True)
+    assert set(bits) == {expected} and set(map(sum, zip(*ran, strict=True))) == {12}
+    assert sum(min(each) == 1 for each in ran) >= 2, ran

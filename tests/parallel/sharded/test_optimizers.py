@@ -1,0 +1,151 @@
+"""Optimizers that need whole tensors, and sharded models that only teach."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+import instep
+from tests.processes import error_on, on_all, slow
+from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, train
+
+
+class Trusting(torch.optim.SGD):
+    """As LARS and LARC, it scales each gradient by its tensor's norm. Its name shows nothing."""
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.grad.mul_(each.detach().norm() / each.grad.norm())
+        super().step()
+
+
+class Normalising(torch.optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        super().step()
+
+
+def muon_and_adamw(model):
+    matrices, rest = ([p for p in model.parameters() if (p.ndim == 2) == is_2d] for is_2d in (1, 0))
+    return [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(rest, 0.02)]
+
+
+OPTIMIZERS = {
+    "muon and adamw": muon_and_adamw,
+    "muon": lambda model: muon_and_adamw(model)[:1],
+    "adafactor": lambda model: [torch.optim.Adafactor(model.parameters())],
+    "by norm": lambda model: [Trusting(model.parameters(), 0.01, momentum=0.9)],
+}
+
+
+def trained(world, name, sharded, run_dir=None, epochs=2):
+    model = instep.shard(world, mlp(), nn.Linear) if sharded else mlp()
+    loader, optimizers = instep.Loader(points(22), 10, micro_batch=2), OPTIMIZERS[name](model)
+    trainer = instep.Trainer(world, model, optimizers, cross_entropy, loader, run_dir=run_dir)
+    for batch in (batch for epoch in trainer.epochs(epochs) for batch in epoch):
+        trainer.step(batch)
+    return instep.fingerprint(model), None if sharded else model.state_dict()
+
+
+@pytest.mark.parametrize("name", [name if "and" in name else slow(name) for name in OPTIMIZERS])
+def test_sharded_they_have_the_unsharded_bits_also_over_a_resume(name):
+    ((bits, weights),) = on_all(1, trained, name, False, exact=True)
+    on_all(2, trained, name, True, "run", 1, exact=True)
+    assert on_all(3, trained, name, True, "run", exact=True)[0][0] == bits
+    assert on_all(1, trained, name, True, exact=True)[0][0] == bits
+    optimizers = OPTIMIZERS[name](model := mlp())
+    for batch in [*DataLoader(points(22), 10)] * 2:
+        model.zero_grad()
+        cross_entropy(model, batch).backward()
+        for each in optimizers:
+            each.step()
+    assert_close([weights], model.state_dict(), 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["across parameters", slow("8 bits")])
+def test_what_no_owner_could_compute_is_refused_before_an_update(kind):
+    def work(world):
+        model = instep.shard(world, mlp().float(), nn.Linear)
+        make = Normalising if kind != "8 bits" else __import__("torchao.optim").optim.AdamW8bit
+        engine = instep.Engine(world, model, make(model.parameters(), 0.1))
+        engine.step(lambda m, x: instep.Sum(m(x).sum()), [points(2).tensors[0].float()] * 2)
+
+    assert ("quantised" if kind == "8 bits" else "depends on the others") in error_on(2, work)
+
+
+@pytest.mark.slow
+def test_8_bit_state_and_frozen_8_bit_weights_resume_replicated():
+    def work(world, run_dir, epochs):
+        from torchao import optim, quantization
+
+        torch.compiler.set_stance("force_eager")
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 128))
+        quantization.quantize_(model[0].requires_grad_(False), quantization.Int8WeightOnlyConfig())
+        optimizer = optim.AdamW8bit(model[2].parameters(), 0.01)
+        loader = instep.Loader(list(torch.randn(12, 64)), 6, micro_batch=2)
+        loss_fn = lambda model, x: (model(x) - 1).square().mean()  # noqa: E731
+        trainer = instep.Trainer(world, model, optimizer, loss_fn, loader, run_dir=run_dir)
+        for batch in (batch for epoch in trainer.epochs(epochs) for batch in epoch):
+            trainer.step(batch)
+        assert type(optimizer.state[model[2].weight]["exp_avg"]) is not torch.Tensor
+        return instep.fingerprint(model[2])
+
+    first = on_all(2, work, "run", 1, exact=True)[0]
+    resumed, whole = (on_all(n, work, f, 3, exact=True)[0] for n, f in ((3, "run"), (1, "whole")))
+    assert resumed == whole != first
+
+
+def test_a_whole_student_learns_from_a_sharded_teacher_with_uneven_shares():
+    def work(world):
+        def distilling(teacher):
+            return lambda model, batch: F.mse_loss(model(batch[0]), 2 * teacher(batch[0]))
+
+        teacher, model = instep.shard(world, mlp(), nn.Linear).requires_grad_(False), mlp()
+        loader = instep.Loader(points(21), 10, micro_batch=2)
+        trainer = instep.Trainer(world, model, sgd(model), distilling(teacher), loader)
+        ours, model = train(trainer), mlp()
+        trainer.evaluate(lambda _, batch: {"a": teacher(batch[0]).sum(1)}, loader)
+        loss_fn = distilling(mlp().requires_grad_(False))
+        return ours, plain_loop(model, sgd(model), loss_fn, DataLoader(points(21), 10))
+
+    for ours, plain in on_all(3, work):
+        assert_close([ours], plain)
+
+
+def test_a_call_on_one_worker_is_named_at_once():
+    def work(world):
+        model = instep.shard(world, mlp(), nn.Linear)
+        engine, x = instep.Engine(world, model, sgd(model)), points(2).tensors[0]
+        if world.is_main:
+            model(x)
+        engine.step(lambda model, x: instep.Sum(model(x).sum()), [x, x])
+
+    assert "a call of the sharded model" in error_on(2, work, timeout=100)
+
+
+def test_an_lstm_trains_sharded_and_a_weights_norm_is_the_whole_tensors():
+    def work(world):
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                torch.manual_seed(0)
+                self.lstm = nn.LSTM(6, 3).double()
+
+            def forward(self, x):
+                return self.lstm(x[None])[0][0]
+
+        found = []
+        for model in (Net(), instep.shard(world, Net(), nn.LSTM)):
+            loader = instep.Loader(points(8), 4, micro_batch=2)
+            trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader)
+            for batch in trainer.batches(3):
+                trainer.step(batch)
+            found.append(
+                (instep.fingerprint(model), round(model.lstm.weight_ih_l0.norm().item(), 9))
+            )
+        return found
+
+    for whole, sharded in on_all(2, work, exact=True):
+        assert whole == sharded
