@@ -31,6 +31,8 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.large step
+	$(BIN)/python -m benchmarks.prepared speed
+	$(BIN)/python -m benchmarks.balance
 
 # With the Python that has torch: a rented machine has its own, and perhaps no network.
 gpu:

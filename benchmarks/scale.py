@@ -1,83 +1,155 @@
-"""How two costs grow at ten times the usual size: python -m benchmarks.scale"""
+"""Many workers.
 
-import json
-import statistics
+python -m benchmarks.scale real         start-up, memory and descriptors of 8 and 64 workers
+python -m benchmarks.scale simulated    requests, messages and bytes of 64 and 1,024, on threads
+python -m benchmarks.scale exact        exact mode's bytes against a ring's, from its plans
+python -m benchmarks.scale slow         how soon a worker that is a fifth slower is named
+"""
+
+import argparse
+import re
+import subprocess
 import tempfile
 import time
+from operator import add
 from pathlib import Path
+from statistics import median
 
-import datasets
+import psutil
 import torch
-from torch import nn
 
 import instep
+from benchmarks import contenders
+from benchmarks.contenders import INSTEP
+from benchmarks.workloads import WORKLOADS, PerSample
+from instep.comm.collectives import brackets
+from instep.parallel import tree
+from tests import exact_model
+from tests.simulation import PER_HOST, Job
 
-SIZES, ROUNDS, ROWS_IN_A_FILE = (200, 2000), 3, 8
-
-
-def stream_epoch(world, folder, files):
-    """A function that gives the seconds of an epoch on so many small files."""
-    for number in range(files):
-        rows = (json.dumps({"x": [float(number), row]}) for row in range(ROWS_IN_A_FILE))
-        (folder / f"{number:05}.jsonl").write_text("\n".join(rows))
-    paths = sorted(map(str, folder.glob("*.jsonl")))
-    dataset = datasets.load_dataset("json", data_files=paths, split="train", streaming=True)
-
-    def seconds():
-        began, model = time.perf_counter(), nn.Linear(2, 1)
-        loader = instep.Loader(instep.Stream(dataset, lanes=2), 64, collate_fn=stacked)
-        trainer = trainer_for(world, model, loader)
-        for epoch in trainer.epochs(1):
-            for batch in epoch:
-                trainer.step(batch)
-        return time.perf_counter() - began
-
-    return seconds
+MODULE = ["-m", "benchmarks.scale"]
+GRADIENT = 1 << 14
 
 
-def stacked(rows):
-    return torch.tensor([row["x"] for row in rows])
+def _report_start(folder: Path, began: str) -> None:
+    world, me, seen = instep.init(exact=True), psutil.Process(), []
 
+    def look(_: instep.Trainer) -> None:
+        seen.append((time.time() - float(began), me.num_fds(), me.memory_full_info().uss))
 
-def trainer_for(world, model, loader, **options):
-    optimizer = torch.optim.SGD(model.parameters(), 0.0)
-    return instep.Trainer(
-        world, model, optimizer, lambda m, x: m(x).mean(), loader, progress=False, **options
+    fingerprint = exact_model.train(world, folder, 1, after_step=look, checkpoint_every=2)
+    started, descriptors, own = zip(*world.gather((seen[0][0], *seen[-1][1:])), strict=True)
+    world.print(
+        f"| {world.size} | {max(started):.1f} s | {median(own) / 1e6:.0f} MB | "
+        f"{max(descriptors)} | {fingerprint[:8]} |"
     )
 
 
-def save_beside(world, folder, checkpoints):
-    """A function that gives the seconds of a save in a run that keeps so many checkpoints."""
-    loader = instep.Loader(list(torch.ones(64, 2)), 4)
-    options = {"run_dir": folder, "keep": instep.Keep(None), "checkpoint_every": 10**9}
-    trainer = trainer_for(world, nn.Linear(2, 1), loader, **options)
-    batches = trainer.batches(10**9)
-
-    def save():
-        trainer.step(next(batches))
-        began = time.perf_counter()
-        trainer.save(now=True)
-        return time.perf_counter() - began
-
-    for _ in range(checkpoints):
-        save()
-    return lambda: statistics.mean(save() for _ in range(10))
+def real(folder: Path) -> None:
+    print("| Workers | To the first step | A worker's own memory | Most descriptors | Bits |")
+    for workers in (1, 8, 64):
+        worker = ["real", "--worker", folder / str(workers), str(time.time())]
+        subprocess.run([*INSTEP, "run", "-w", str(workers), *MODULE, *worker], check=True)
 
 
-def main():
-    world = instep.init(device="cpu")
-    datasets.disable_progress_bars()
-    for title, prepare in [
-        ("An epoch on files", stream_epoch),
-        ("A save beside others", save_beside),
-    ]:
-        with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-            pair = [prepare(world, Path(f), n) for f, n in zip((small, large), SIZES, strict=True)]
-            rounds = [[measure() for measure in pair] for _ in range(ROUNDS)]
-        few, many = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"{title}: {few:.4f} s with {SIZES[0]}, {many:.4f} s with {SIZES[1]}: {many / few:.1f}x"
+def simulated(_: Path) -> None:
+    for size in (64, 1024):
+        job = Job(size)
+        job.run("a check", lambda worker: worker.group.require_same("check", {"seed": 0}))
+        job.run("an evaluation", lambda worker: worker.group.combine("evaluate", 1.0, add))
+        job.run("a sum", lambda w, n=size: w.add(range(n), [torch.ones(GRADIENT)]))
+        assert job.exact_sum("an exact sum", size, 4 * size - 3, GRADIENT)
+
+        def with_its_like(worker, size=size):
+            ranks = range(worker.rank % PER_HOST, size, PER_HOST)
+            worker.add(ranks, [torch.ones(GRADIENT // PER_HOST)])
+
+        job.run("a sum between hosts", with_its_like)
+        with job.watched(timeout=6):
+            time.sleep(1)
+            job.count_reports(seconds=10)
+            job.stall(size - 3)
+            assert all(worker.ended.wait(60) for worker in job.workers)
+        print(f"\n{size} workers; a gradient has {4 * GRADIENT} bytes; the watchdog's are in 10 s")
+        for stage in filter(None, job.workers[0].tallies):
+            first, busiest = (dict(sorted((+each).items())) for each in job.counts(stage))
+            print(f"  {stage}\n    worker 0: {first}\n    the busiest other: {busiest}")
+        print(job.workers[0].verdict.text)
+
+
+def exact(_: Path) -> None:
+    print("| Members | Bytes of all, median (most) | Of the busiest | Most rounds |")
+    for members in (2, 3, 4, 6, 12, 24, 96, 128, 512):
+        ratios, busiest, most, length = [], [], 0, 1 << 20
+        for leaves in range(members, 8 * members + 1, max(1, members // 4)):
+            whole = tree.brackets(leaves, members)
+            plans = [brackets.rounds_of_sum(whole, each, length) for each in range(members)]
+            sent = [sum(m.stop - m.start for r in plan for m in r.sends) for plan in plans]
+            ring = 2 * length * (members - 1) / members
+            ratios.append(sum(sent) / members / ring)
+            busiest.append(max(sent) / ring)
+            most = max(most, *map(len, plans))
+        cells = (f"{median(each):.2f} ({max(each):.2f})" for each in (ratios, busiest))
+        print(f"| {members} | {' | '.join(cells)} | {most} |")
+
+
+def _train_slowed(folder: Path, where: str) -> None:
+    world, work = instep.init(device="cpu"), WORKLOADS["mnist"]
+    model, data = work.model(), PerSample(*work.tensors())
+    loader = instep.Loader(data, 128, shuffle=True, collate_fn=lambda rows: _collate(rows))
+    # A fifth of the worker's last step, less the part that it spent waiting or sleeping.
+    extra, calls = [0.0], world.group.calls
+
+    def lose_time(place: str) -> None:
+        until = time.perf_counter() + extra[0] * (world.rank == 1 and place == where)
+        while time.perf_counter() < until:
+            pass
+
+    def _collate(rows: list) -> list:
+        lose_time("loading")
+        return torch.utils.data.default_collate(rows)
+
+    def loss_fn(model: torch.nn.Module, batch: list) -> torch.Tensor:
+        lose_time("computing")
+        return work.loss_fn(model, batch)
+
+    optimizer = torch.optim.SGD(model.parameters(), contenders.LR)
+    trainer = instep.Trainer(world, model, optimizer, loss_fn, loader, progress=False)
+    began, before = time.monotonic(), time.perf_counter() - calls.seconds
+    for batch in trainer.batches(10**9):
+        trainer.step(batch)
+        now = time.perf_counter() - calls.seconds
+        extra[0], before = min(0.05, max(0.0, now - before - extra[0]) / 5), now
+        if trainer.steps % 20 == 0 and world.broadcast(time.monotonic() - began > 60):
+            break
+
+
+def slow(folder: Path) -> None:
+    for where in ("computing", "loading", "nowhere"):
+        command = [*INSTEP, "run", "-w", "2", *MODULE, "slow", "--worker", folder, where]
+        began, note = time.monotonic(), "no note"
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+            for line in job.stderr:
+                if re.search("steadily", line):
+                    note = line.strip()
+                    job.terminate()
+                    break
+        print(f"slowed {where}: after {time.monotonic() - began:.0f} s, {note}")
+
+
+def main() -> None:
+    measures = {measure.__name__: measure for measure in (real, simulated, exact, slow)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=measures)
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        {"real": _report_start, "slow": _train_slowed}[args.what](
+            Path(args.worker[0]), args.worker[1]
         )
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        measures[args.what](Path(folder))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,14 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def before_reading_a_shard(resolve: Callable[[Any], torch.Tensor]) -> None:
+    """From now on `item()`, `float()` and `if` read what `resolve` makes of a `DTensor`."""
+    handlers = import_module("torch.distributed.tensor").DTensor._op_dispatcher._custom_op_handlers
+    handlers[torch.ops.aten._local_scalar_dense.default] = lambda _, given, __: resolve(
+        *given
+    ).item()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

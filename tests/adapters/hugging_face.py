@@ -140,7 +140,7 @@ def sft(settings, dropout):
 
     return trl.SFTTrainer(
         llama(hf.LlamaForCausalLM, dropout),
-        trl.SFTConfig(**{"bf16": False} | settings, gradient_checkpointing=True),
+        trl.SFTConfig(**{"bf16": False, "gradient_checkpointing": True} | settings),
         processing_class=tokenizer(),
         peft_config=peft.LoraConfig(r=2, lora_dropout=dropout, target_modules="all-linear"),
         **splits(text=str),

@@ -49,7 +49,8 @@ class Classifier(L.LightningModule):
         self.log("loss", loss, on_epoch=True)
         self.log("accuracy", self.accuracy, on_epoch=True)
         self.log("number", float(batch_idx))
-        return None if batch_idx == 6 else {"loss": loss, "top": logits.max().detach()}
+        is_skipped = batch_idx == 6 and self.skips
+        return None if is_skipped else {"loss": loss, "top": logits.max().detach()}
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         logits = self.net(batch[0])
@@ -127,6 +128,7 @@ def make(kind, folder, dropout=0.0, more=(), **options):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     L.seed_everything(5, verbose=False)
     model = {"hooks": WithHooks, "plateau": Classifier}.get(kind, Cosine)(dropout)
+    model.skips = kind != "every batch"
     loader = DataLoader(points(53), 3, shuffle=kind != "in order")
     if kind == "own generator":
         generator = torch.Generator().manual_seed(1)

@@ -2,7 +2,11 @@
 
 import copy
 import json
+import linecache
 import os
+import re
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,6 +66,10 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
             world, getattr(args, setting), args.train_batch_size, global_batch, setting
         )
         setattr(args, setting, count)
+    is_sentences = any(k.__module__.startswith("sentence_transformers") for k in type(args).__mro__)
+    if is_sentences and args.parallel_mode.value == "distributed":
+        # Under a launcher it has turned this on, and kept no record of what the script had said.
+        args.dataloader_drop_last = _script_says(r"dataloader_drop_last\W+[Tt]rue")
     mix_in(trainer, _Dealing)
     trainer.instep = _Prepared(exact, world)
     _believe_it_is_alone(trainer)
@@ -90,6 +98,13 @@ def _refuse_what_cannot_work(trainer: Any) -> None:
     ]:
         if applies:
             raise refusal(str(what), remedy)
+
+
+def _script_says(pattern: str) -> bool:
+    files = {frame.filename for frame in traceback.extract_stack()}
+    own = (name for name in files if "site-packages" not in name and name != __file__)
+    texts = ("".join(linecache.getlines(name)) for name in own)
+    return any(re.search(pattern, text) for text in (" ".join(sys.argv), *texts))
 
 
 def _believe_it_is_alone(trainer: Any) -> None:

@@ -12,7 +12,9 @@ import torch
 
 from instep.comm.secret import VARIABLE
 from instep.errors import UsageError
+from instep.tensors.memory import raw
 
+_SMALL_BYTES = 1 << 16
 _HARMLESS = {
     "builtins": {
         "bytearray",
@@ -31,7 +33,7 @@ _HARMLESS = {
     "torch": {"Size", "device"},
     "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
     "torch.storage": {"UntypedStorage"},
-    __name__: {"_load_array"},
+    __name__: {"_load_array", "_load_tensor"},
 }
 
 
@@ -63,6 +65,20 @@ def _is_harmless(found: Any) -> bool:
         return package in ("builtins", "instep")
     is_record = issubclass(found, tuple) or dataclasses.is_dataclass(found)
     return package == "instep" and is_record and "__call__" not in dir(found)
+
+
+def reduce_tensor(value: Any) -> Any:
+    """torch's own way takes ten times as long for a small tensor, and sends all that it views."""
+    if type(value) is not torch.Tensor or value.requires_grad or vars(value):
+        return NotImplemented
+    is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    if not is_dense or value.is_meta or not 0 < value.nbytes < _SMALL_BYTES:
+        return NotImplemented
+    return _load_tensor, (bytearray(raw(value)), value.dtype, tuple(value.shape))
+
+
+def _load_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()
 
 
 def reduce_array(value: Any) -> Any:

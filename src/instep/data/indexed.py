@@ -215,7 +215,7 @@ class _Samples:
 
     def __call__(self, batch: LocalBatch) -> LocalBatch:
         with self._rng:
-            return LocalBatch(*batch[:3], list(map(self._load, batch.micro_batches)))
+            return batch._replace(micro_batches=list(map(self._load, batch.micro_batches)))
 
     def _load(self, planned: MicroBatch) -> MicroBatch:
         loader, (positions, indices) = self._loader, planned.data

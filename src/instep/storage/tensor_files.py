@@ -13,7 +13,8 @@ import torch
 
 from instep import internals
 from instep.storage.ownership import MARK
-from instep.tensors.memory import raw
+from instep.tensors import shards
+from instep.tensors.memory import is_wrapper, raw
 
 #: The dtypes of safetensors, by their names there.
 DTYPES = {
@@ -54,7 +55,8 @@ def is_storable(value: Any) -> bool:
     """Whether safetensors can hold it."""
     if not isinstance(value, torch.Tensor) or value.is_nested or value.is_meta:
         return False
-    return value.layout == torch.strided and value.dtype in DTYPE_NAMES
+    is_quantised = is_wrapper(value) and not shards.is_distributed(value)
+    return value.layout == torch.strided and value.dtype in DTYPE_NAMES and not is_quantised
 
 
 def widest_first(types: Mapping[str, TensorType]) -> dict[str, TensorType]:
@@ -124,7 +126,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        if not isinstance(value, _Unread) and (not is_dense or value.is_quantized):
+        if not isinstance(value, _Unread) and (
+            not is_dense or value.is_quantized or is_wrapper(value)
+        ):
             return NotImplemented
         type_ = TensorType.of(value) if is_dense else value.type
         self.contents.append(value if is_dense else None)

@@ -10,7 +10,7 @@ import xxhash
 from torch import nn
 
 from instep.tensors import shards
-from instep.tensors.memory import raw
+from instep.tensors.memory import is_wrapper, raw
 
 _WINDOW = 1 << 20
 _PLAIN = (torch.Tensor, nn.Parameter)
@@ -31,6 +31,8 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor | int:
         return 0
     if shards.is_distributed(tensor):
         return 0
+    if is_wrapper(tensor):
+        return xxhash.xxh3_64_intdigest(raw(tensor))
     tensor = tensor.detach()
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.is_cpu:

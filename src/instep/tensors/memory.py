@@ -51,11 +51,19 @@ def _advise(storage: torch.UntypedStorage, advice: str) -> None:
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), getattr(mmap, advice))
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it has no memory of its own, as a quantised tensor that holds codes and scales."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def raw(tensor: torch.Tensor) -> memoryview:
     """Its elements in order. For a contiguous tensor on the CPU that is its own memory.
 
     Not through `numpy()`, after which a tensor can never be resized, as FSDP2's must be.
     """
+    if is_wrapper(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        return memoryview(bytearray().join(map(raw, inner)))
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     array = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
     vars(array)["owner"] = dense

@@ -80,7 +80,7 @@ def _merged(model: Any) -> Recipe | str:
             plain = key.replace(".base_layer.", ".").replace(f".modules_to_save.{name}.", ".")
             tensors[plain] = {"base": prefix + key}
     for path, layer in base.named_modules():
-        if name not in getattr(layer, "scaling", ()) or layer.merged:
+        if not hasattr(layer, "lora_A") or name not in layer.scaling or layer.merged:
             continue
         is_table, at = name in layer.lora_embedding_A, f"{prefix}{path}.lora_"
         if layer.get_base_layer().weight.ndim != 2 or (is_table and layer.use_dora[name]):

@@ -84,7 +84,11 @@ class ModelState:
     def _refuse_nonfinite(self, keeps_shared: bool) -> None:
         for name, parameter in self._model.named_parameters():
             is_mine = keeps_shared or shards.is_shard(parameter)
-            if is_mine and not _is_finite(shards.local(parameter).detach()):
+            if (
+                is_mine
+                and parameter.requires_grad
+                and not _is_finite(shards.local(parameter).detach())
+            ):
                 raise NonFiniteError(
                     f"The weights of {name} are NaN or infinite, so no checkpoint was written; "
                     "the earlier ones stand. Lower the learning rate."

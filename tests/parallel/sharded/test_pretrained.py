@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
 import instep
 from tests.processes import INSTEP, on_all, run
@@ -141,13 +141,13 @@ def test_an_adapter_exports_alone_or_merged_also_from_the_command():
 
 def test_weights_that_would_be_read_wrongly_are_refused():
     save(name := "LlamaForCausalLM")
-    stored, key = load_file(f"{name}/model.safetensors"), "model.layers.0.mlp.up_proj."
-    changes = {
-        "is quantised": {f"{key}weight": stored[f"{key}weight"].to(torch.float8_e4m3fn)},
-        "up_proj.bias": {f"{key}bias": torch.ones(16)},
-    }
+    stored, key = load(Path(name, "model.safetensors").read_bytes()), "model.layers.0.mlp.up_proj."
 
     def work(world):
+        changes = {
+            "is quantised": {f"{key}weight": stored[f"{key}weight"].to(torch.float8_e4m3fn)},
+            "up_proj.bias": {f"{key}bias": torch.ones(16)},
+        }
         for words, change in changes.items():
             with world.main_first():
                 if world.is_main:

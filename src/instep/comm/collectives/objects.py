@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from instep.comm.collectives.links import Links
-from instep.comm.plain_data import reduce_array
+from instep.comm.plain_data import reduce_array, reduce_tensor
 from instep.comm.secret import SIGNATURE_BYTES, Secret
 from instep.comm.spanning import node_of
 from instep.errors import WorkerError
@@ -24,6 +24,8 @@ class _TensorsToCpu(pickle.Pickler):
     """A tensor that kept its device would open the sender's GPU in every worker."""
 
     def reducer_override(self, value: Any) -> Any:
+        if (reduced := reduce_tensor(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta:
             return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return reduce_array(value)

@@ -1,11 +1,13 @@
 """Which workers divide a model among them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from instep import internals
 from instep.comm.collectives.group import Group
 from instep.errors import UsageError
 from instep.parallel.sharded.exchange import Exchange, exchanges
@@ -26,9 +28,21 @@ def mesh_for(world: World, per_host: bool) -> "Mesh":
         )
     if not exchanges:
         exchanges.append(Exchange(world.group))
+        internals.before_reading_a_shard(partial(_whole_number, world.group))
     if per_host not in _meshes:
         _meshes[per_host] = Mesh(world, per_host, exchanges[0])
     return _meshes[per_host]
+
+
+def _whole_number(group: Group, value: Any) -> torch.Tensor:
+    """torch would give this worker's part of a sum or a norm."""
+    if all(each.is_replicate() for each in value.placements):
+        return value.to_local()
+    if exchanges[0].is_open:
+        shards.refuse("A number", value)
+    with group.call(call := "a number from a sharded tensor"):
+        group.gather(call)
+        return value.full_tensor()
 
 
 class Mesh:
