@@ -15,6 +15,7 @@ from instep.comm.collectives.objects import as_received
 from instep.comm.joining.job import Job, join
 from instep.device import kinds, processor_name
 from instep.errors import UsageError, notice, whole_number
+from instep.tensors import nested
 
 T = TypeVar("T")
 
@@ -71,8 +72,14 @@ class World:
         """Worker 0's `obj`. Tensors arrive on the CPU. Every worker must call it."""
         return self.group.broadcast("broadcast", self._off_the_gpu(obj) if self.is_main else obj)
 
-    def gather(self, obj: T) -> list[T]:
-        """Every worker's `obj`, by rank. Tensors arrive on the CPU. Every worker must call it."""
+    def gather(self, obj: T, *, to_device: bool = False) -> list[T]:
+        """Every worker's `obj`, by rank. Every worker must call it.
+
+        Tensors arrive on the CPU, or with `to_device` on this worker's GPU if they were on one.
+        """
+        if to_device and self.device.type != "cpu":
+            sent = self.group.gather("gather", (obj, nested.on_cpu(obj)))
+            return [nested.moved_back(*each, self.device) for each in sent]
         return self.group.gather("gather", self._off_the_gpu(obj) if self.size == 1 else obj)
 
     def _off_the_gpu(self, obj: T) -> T:

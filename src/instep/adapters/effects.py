@@ -25,7 +25,6 @@ _FAR = 1000
 
 @dataclass
 class Outcome:
-    loss: Any
     result: Any
     #: Each path with its rule, the value before, and the value after or the items appended.
     changes: list[list[Any]]
@@ -62,7 +61,7 @@ class Effects:
 
     def record(self, run: Run) -> Outcome:
         start = Snapshot(self.roots)
-        loss, result = run()
+        _, result = run()
         found = [
             (path, before, after)
             for path, before, after in start.changes()
@@ -70,7 +69,7 @@ class Effects:
         ]
         changes = [self._describe(*each) for each in found]
         start.restore(found)
-        return Outcome(loss, result, changes, self._statistics.take())
+        return Outcome(result, changes, self._statistics.take())
 
     def _rule(self, path: Path) -> str | None:
         prefixes = (path[:length] for length in range(len(path), 0, -1))
@@ -138,6 +137,7 @@ class Effects:
                 ends = [again(each)[1] for each in starts] if numbers else starts
         finally:
             start.restore()
+            self._world.set_generator_state(generators)
         for path, rule, _, _ in new:
             if rule is None and path in numbers:
                 moved = (*(each[path] for each in starts), *(each.get(path) for each in ends))

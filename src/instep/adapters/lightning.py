@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
@@ -98,6 +98,12 @@ class _Feed:
             for number in range(len(step)):
                 self.places.append((step, number))
                 yield every[number] if every else torch.empty(step.sizes[number] or 1, 0)
+
+
+def _detached(output: Any) -> Any:
+    if isinstance(output, dict) and isinstance(output.get("loss"), torch.Tensor):
+        return output | {"loss": output["loss"].detach()}
+    return output.detach() if isinstance(output, torch.Tensor) else output
 
 
 def _plain(name: str) -> property:
@@ -230,13 +236,14 @@ class _Dealing(_Base):
         return self._replay(self._trained[number])
 
     def _differentiate(self, output: Any) -> Any:
-        loss = output.get("loss") if isinstance(output, dict) else output
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, torch.Tensor):
             scaled = loss / self.trainer.accumulate_grad_batches
             if scaler := getattr(self.precision_plugin, "scaler", None):
                 scaled = scaler.scale(scaled)
             self.precision_plugin.backward(scaled, self.lightning_module, self.optimizers[0])
-        return loss
+            return loss.detach()
+        return None
 
     def backward(self, closure_loss: Any, *_: Any, **__: Any) -> Any:
         """The pass has run already, and only the hooks are left."""
@@ -287,7 +294,8 @@ class _Dealing(_Base):
                 batch = arguments[0] if is_ready else self._ready(step[number], stage, index, stack)
                 with self._logged.recording(batch, self.pl) as calls:
                     output = plain(batch, *(*index, *arguments[2:])[: len(arguments) - 1])
-                return differentiate(output), (output, calls)
+                loss = differentiate(output)
+                return loss, (_detached(output), calls)
 
         return run
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from instep.adapters.attributes import Snapshot
@@ -42,7 +42,7 @@ class LoggedCalls:
                 with suppress(Exception):  # Lightning says so if it needs the size.
                     options["batch_size"] = pl.utilities.data.extract_batch_size(batch)
             value = MetricNamed(self._names[id(value)]) if id(value) in self._names else value
-            calls.append((None, "log", (name, value, *arguments), options))
+            calls.append((None, "log", (name, _detached(value), *arguments), options))
 
         def recorded(name: str, method: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             def call(*arguments: Any, **options: Any) -> Any:
@@ -51,7 +51,7 @@ class LoggedCalls:
                     return plain(*arguments, **options)
                 if name not in touched:
                     touched[name] = _snapshot(self._metrics[name])
-                calls.append((name, method, arguments, options))
+                calls.append((name, method, tuple(map(_detached, arguments)), options))
                 is_nested = True
                 try:
                     return plain(*arguments, **options)
@@ -76,6 +76,10 @@ class LoggedCalls:
             getattr(self._module if name is None else self._metrics[name], method)(
                 *given, **options
             )
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _snapshot(metric: nn.Module) -> Snapshot:

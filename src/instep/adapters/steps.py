@@ -57,27 +57,34 @@ class Steps:
 
     def train(self, done: int, step: Any, run: Run) -> list[Outcome]:
         """`run` calls `backward` itself. Afterwards `.grad` has the sum over the micro-batches."""
-        own, zero = {}, torch.zeros((), device=self.world.device)
+        own: dict[int, Outcome] = {}
+        zero = torch.zeros((), device=self.world.device)
 
         def recorded(number: int) -> torch.Tensor:
             own[number] = self.effects.record(partial(run, number))
             return zero
-
-        def completed(_: Any, number: int) -> Outcome:
-            if not self.effects.needs_a_trial(own[number]):
-                return self.effects.complete(own[number], partial(run, number))
-            put_back = self.take_gradients()
-            with torch.enable_grad():
-                outcome = self.effects.complete(own[number], partial(run, number))
-            put_back()
-            return outcome
 
         self.engine.seek(done)
         self.effects.begin()
         with self.engine.open_pass(step) as this:
             for number in this:
                 this.collect(partial(recorded, number))
-        return self.engine.map(completed, _numbers_of(step))
+        mine: list[Outcome] | str
+        try:
+            mine = [self._completed(own[number], partial(run, number)) for number in own]
+        except instep.UsageError as error:
+            mine = str(error)
+        shares = self.world.gather(mine, to_device=True)
+        if refusals := [each for each in shares if isinstance(each, str)]:
+            raise instep.UsageError(refusals[0])
+        return [outcome for each in shares for outcome in each]  # type: ignore[misc]
+
+    def _completed(self, outcome: Outcome, run: Callable[[], Any]) -> Outcome:
+        put_back = self.take_gradients() if self.effects.needs_a_trial(outcome) else None
+        outcome = self.effects.complete(outcome, run)
+        if put_back:
+            put_back()
+        return outcome
 
     def take_gradients(self) -> Callable[[], None]:
         """Leaves `.grad` empty, and returns a function that puts them back."""

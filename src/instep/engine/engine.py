@@ -1,7 +1,7 @@
 """`Engine`: one training step over any number of workers, under any loop."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -180,7 +180,8 @@ class Engine:
         """
         batch = self._own_part(micro_batches, least=0)
         given = None if batch is micro_batches else micro_batches
-        with self.averaged("map"):
+        is_checked = start > 0 and self.parts.strategy.replicas == 1  # That reads all weights.
+        with nullcontext() if is_checked else self.averaged("map"):
             inference = Inference(self.world, self.model, self.autocast)
             key = self.parts.position.next_draws(continues=start > 0)
             return inference.map(fn, batch, given, key, start)

@@ -83,25 +83,16 @@ class Inference:
                 mine = error
         # The length is in the call's name, so that workers that differ in it find out.
         gathered = gather_rows(self.world.group, f"map of {batch.size}", mine, CPU)
-        return [self._placed(*each) for _, each in gathered]
+        return [nested.moved_back(*each, self.world.device) for _, each in gathered]
 
     def _result(
         self, fn: BatchFunction, micro_batch: MicroBatch, given: Sequence[Any] | None, key: rng.Key
     ) -> tuple[Any, list[bool]]:
         """With it comes whether each of its tensors is on the CPU."""
-        data, on_cpu = micro_batch.data, []
+        data = micro_batch.data
         if given is not None:
             self._rng.seed(self.world.seed, *key, "load")
             data = given[micro_batch.number]
-
-        def copied(value: Any) -> Any:
-            on_cpu.append(getattr(value, "is_cpu", False))
-            return own_copy(value)  # At once, since it may be a view that the next call overwrites.
-
-        return nested.map_tensors(self.call(fn, data, key), copied), on_cpu
-
-    def _placed(self, result: Any, on_cpu: list[bool]) -> Any:
-        if self.world.device == CPU:
-            return result
-        stays = iter(on_cpu)
-        return nested.map_tensors(result, lambda t: t if next(stays) else t.to(self.world.device))
+        # A copy at once, since a result may be a view of what the next call overwrites.
+        result = nested.map_tensors(self.call(fn, data, key), own_copy)
+        return result, nested.on_cpu(result)

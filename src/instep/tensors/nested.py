@@ -154,3 +154,25 @@ def join(
             "sampler's order back into the data set's. Return one row for each sample."
         )
     return [joined[i] for i in order] if isinstance(joined, list) else joined[order]
+
+
+def on_cpu(value: Any) -> list[bool]:
+    """For each thing that `map_tensors` visits, whether it is a tensor on the CPU."""
+    found: list[bool] = []
+
+    def note(each: Any) -> Any:
+        found.append(getattr(each, "is_cpu", False))
+        return each
+
+    map_tensors(value, note)
+    return found
+
+
+def moved_back(value: Any, was_on_cpu: list[bool], device: torch.device) -> Any:
+    """After a journey on the CPU, what was on a GPU goes to `device`."""
+    stays = iter(was_on_cpu)
+    return (
+        value
+        if all(was_on_cpu)
+        else map_tensors(value, lambda t: t if next(stays) else t.to(device))
+    )
