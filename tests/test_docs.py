@@ -19,8 +19,8 @@ from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "instep"
-CLASSES = ("Trainer", "World")
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+CLASSES = ("Engine", "Trainer", "World")
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # What the pages take for granted.
 GIVEN = """
 import torch, torch.nn.functional as F, instep
@@ -58,12 +58,17 @@ def execute(code):
 WITH_CODE = [page for page in PAGES if blocks(page, "python") and page.name != "format.md"]
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda p: p.name)
+IMPORT_MUCH = ("post-training.md", "streams.md")
+
+
+@pytest.mark.parametrize(
+    "page", [slow(p) if p.name in IMPORT_MUCH else p for p in WITH_CODE], ids=lambda p: p.name
+)
 def test_the_code_runs_and_trains(page):
     def run_page(code):
         names, never_called = execute(GIVEN + SET_UP + code)
         trained = instep.fingerprint(names["model"]) != instep.fingerprint(mlp())
-        return never_called, trained and names["trainer"].steps > 0
+        return never_called, trained and (names.get("trainer") or names["engine"]).steps > 0
 
     code = "\n".join(blocks(page, "python"))
     if "instep.launch(" in code:
@@ -128,6 +133,28 @@ def test_the_guides_losses_give_the_plain_loops_weights(name):
 
     for ours, plain in on_all(2, work):
         assert_close([ours], plain, 1e-7)  # transformers takes its loss in float32.
+
+
+@pytest.mark.slow
+def test_the_manuals_balancing_loss_has_the_plain_loops_weights_and_one_set_of_bits():
+    (code,) = blocks(ROOT / "docs/post-training.md", "python")
+    set_up = GIVEN + "torch.set_default_dtype(torch.float64)\nworld = instep.init(exact=True)\n"
+
+    def state(code):
+        exec(set_up + code, names := {})
+        return names["model"].state_dict()
+
+    plain = """
+for rows in (torch.stack(loader.dataset).split(12) * 2)[:3]:
+    optimizer.zero_grad()
+    balanced(model, for_each_sample(model, rows)).backward()
+    optimizer.step()
+"""
+    expected = instep.launch(state, code.partition("trainer =")[0] + plain, workers=1)
+    one, *more = (instep.launch(state, code, workers=workers) for workers in (1, 2, 3))
+    assert expected["router_bias"].any()
+    assert_close([one], expected, 1e-6)  # transformers normalises in float32.
+    assert_close(more, one, 0)
 
 
 def test_the_guides_running_total_outlasts_a_resume():
@@ -209,7 +236,7 @@ def test_the_reference_has_every_name_argument_and_flag_in_its_own_section():
 
     code = code_by_section()
     own_sections = {"`init` and `World`": ["init", "World"], "`Loader`": ["Loader"]}
-    own_sections["`Trainer`"] = ["Trainer"]
+    own_sections |= {"`Engine`": ["Engine"], "`Trainer`": ["Trainer"]}
     rest = set(instep.__all__).difference(*own_sections.values())
     for heading, names in (own_sections | {"Functions and values": rest}).items():
         assert set(words(*names)) - code[heading] == set(), heading
@@ -237,5 +264,5 @@ def test_the_architecture_lists_the_files_that_use_private_parts_of_torch_or_pyt
                 found.add(str(path.relative_to(SOURCE)))
     section = (ROOT / "docs/architecture.md").read_text().partition("## Private parts")[2]
     listed = set(re.findall(r"^\| `([\w/]+\.py)`", section.partition("\n## ")[0], re.M))
-    # torch's elastic agent is extended through its private methods and counter.
-    assert found | {"launcher/elastic.py"} == listed
+    # These extend a class through its private methods.
+    assert found | {"launcher/elastic.py", "adapters/hugging_face.py"} == listed

@@ -79,7 +79,7 @@ class World:
         """
         if to_device and self.device.type != "cpu":
             sent = self.group.gather("gather", (obj, nested.on_cpu(obj)))
-            return [nested.moved_back(*each, self.device) for each in sent]
+            return [nested.moved_back(value, was, self.device) for value, was in sent]
         return self.group.gather("gather", self._off_the_gpu(obj) if self.size == 1 else obj)
 
     def _off_the_gpu(self, obj: T) -> T:

@@ -83,7 +83,7 @@ class Inference:
                 mine = error
         # The length is in the call's name, so that workers that differ in it find out.
         gathered = gather_rows(self.world.group, f"map of {batch.size}", mine, CPU)
-        return [nested.moved_back(*each, self.world.device) for _, each in gathered]
+        return [nested.moved_back(value, was, self.world.device) for _, (value, was) in gathered]
 
     def _result(
         self, fn: BatchFunction, micro_batch: MicroBatch, given: Sequence[Any] | None, key: rng.Key
