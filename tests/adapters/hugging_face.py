@@ -112,11 +112,18 @@ class Weighted(hf.Trainer):
         self.seen += len(labels)
         self.worst = max(self.worst, loss.item())
         self.losses.append(loss.item())
+        if model.training and self.state.global_step == 1:
+            self.log({"of_a_micro_batch": loss.item()})
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs, *arguments):
         tallies = {"seen": self.seen, "worst": self.worst, "median": np.median(self.losses[-5:])}
         super().log(logs | tallies, *arguments)
+
+
+class Reading(hf.TrainerCallback):
+    def on_evaluate(self, *_, model, eval_dataloader, **__):
+        model(**next(iter(eval_dataloader)))
 
 
 def class_weights(settings, dropout):
@@ -127,7 +134,7 @@ def class_weights(settings, dropout):
         processing_class=tokenizer(),
         compute_metrics=lambda p: {"accuracy": (p.predictions == p.label_ids).mean()},
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(1),
-        callbacks=[hf.EarlyStoppingCallback(2)],
+        callbacks=[hf.EarlyStoppingCallback(2), Reading()],
         **splits(input_ids=ids, label=lambda text: len(text) % 3),
     )
     trainer.losses, trainer.seen, trainer.worst = [], 0, 0.0

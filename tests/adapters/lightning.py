@@ -104,6 +104,39 @@ class WithHooks(Classifier):
         return [optimizer], [{"scheduler": cosine, "interval": "step"}]
 
 
+class Untidy(Classifier):
+    """What else real modules do."""
+
+    def setup(self, stage):
+        self.by_loader, self.by_row, self.long = [[], []], dict.fromkeys(range(-990, 0)), [0] * 4090
+        self.running = torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        labels = batch.pop()
+        self.running.update(len(labels))
+        self.log("running", self.running.compute())
+        self.logger.log_metrics({"direct": batch_idx}, self.global_step)
+        self.by_row[batch_idx, self.current_epoch] = labels
+        self.long.append(batch_idx)
+        return F.cross_entropy(self.net(batch[0]), labels)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.by_loader[dataloader_idx].append(batch_idx)
+
+    def on_validation_epoch_end(self):
+        kept = [*self.by_loader[0], *self.by_loader[1], len(self.by_row), *self.long[-20:]]
+        self.log("kept", float(sum(place * each for place, each in enumerate(kept))))
+        (local := torchmetrics.SumMetric()).update(1.0)
+        self.log("local", local.compute())
+
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            torch.randn(3)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
 class Cosine(Classifier):
     configure_optimizers = WithHooks.configure_optimizers
 
@@ -127,7 +160,9 @@ def make(kind, folder, dropout=0.0, more=(), **options):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     L.seed_everything(5, verbose=False)
-    model = {"hooks": WithHooks, "plateau": Classifier}.get(kind, Cosine)(dropout)
+    model = {"hooks": WithHooks, "plateau": Classifier, "untidy": Untidy, "averaged": Untidy}.get(
+        kind, Cosine
+    )(dropout)
     model.skips = kind != "every batch"
     loader = DataLoader(points(53), 3, shuffle=kind != "in order")
     if kind == "own generator":
@@ -135,6 +170,11 @@ def make(kind, folder, dropout=0.0, more=(), **options):
         loader = DataLoader(points(54), 3, shuffle=True, generator=generator, num_workers=1)
     if kind == "stream":
         loader, options = DataLoader(Rows(), 3), {"max_steps": 12, "max_epochs": -1} | options
+    if kind == "untidy":
+        more = [callbacks.GradientAccumulationScheduler({0: 4, 1: 3})]
+        options = {"accumulate_grad_batches": 1}
+    if kind == "averaged":
+        more = [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, device=None)]
     if kind == "limited":
         options = {"limit_train_batches": 13, "limit_val_batches": 3, "val_check_interval": 10}
     saving = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)

@@ -12,7 +12,7 @@ from tests.adapters.comparing import assert_agree, stock
 from tests.processes import INSTEP, Running, run, slow, under, worker_pids
 
 pytestmark = pytest.mark.timeout(600)
-KINDS = ["plateau", "hooks", "cosine", "own generator", "stream", "limited"]
+KINDS = ["plateau", "hooks", "cosine", "own generator", "stream", "limited", "untidy", "averaged"]
 SCRIPT = ["-m", "tests.adapters.lightning"]
 
 
@@ -52,7 +52,7 @@ def test_a_prepared_script_computes_what_the_stock_one_does(kinds, sizes):
 
 @pytest.mark.slow
 def test_exact_mode_has_the_same_bits_at_any_size_and_after_a_resume():
-    kinds, exactly = KINDS[2:], {"exact": True, "dropout": 0.2}
+    kinds, exactly = KINDS[2:6], {"exact": True, "dropout": 0.2}
     one = prepared(1, kinds, "one", **exactly)
     assert_agree(prepared(2, kinds, "two", **exactly), one, 0)
     resumes = [f"two/{{}}/step={step}.ckpt" for step in (2, 4, 6)]
@@ -68,6 +68,37 @@ def test_checkpoints_go_from_stock_to_prepared_and_back():
     assert_agree(ours[0], expected)
     again = functools.partial(trained, resumes=["ours/{}/step=8.ckpt"])
     assert_agree(next(iter(stock(again, kinds, "back").values()))[0], expected)
+
+
+@pytest.mark.slow
+def test_a_validation_within_a_step_a_writer_and_repeated_predictions():
+    def work():
+        from tests.adapters import lightning
+
+        class Writer(lightning.callbacks.BasePredictionWriter):
+            def write_on_batch_end(self, trainer, module, predictions, *_):
+                with open("written", "a") as file:
+                    file.write("." * len(predictions))
+
+        def noisy(rows):
+            x, y = torch.utils.data.default_collate(rows)
+            return None if y.tolist() == [0, 0, 0] else (x + torch.randn(()), y)
+
+        def start(_):
+            assert torch.utils.data.get_worker_info().dataset.tensors
+
+        trainer, (model, _, held_out) = lightning.make(
+            "cosine", "run", 0, [Writer()], val_check_interval=3
+        )
+        loader = torch.utils.data.DataLoader(
+            lightning.points(53), 3, collate_fn=noisy, num_workers=1, worker_init_fn=start
+        )
+        instep.prepare(trainer).fit(model, loader, held_out)
+        loader = torch.utils.data.DataLoader(lightning.points(21), 7, collate_fn=noisy)
+        return [torch.cat(trainer.predict(model, loader)) for _ in range(2)]
+
+    first, second = instep.launch(work)
+    assert (first != second).all() and len(Path("written").read_text()) == 2 * 21
 
 
 @pytest.mark.slow

@@ -8,19 +8,20 @@ from torch import nn
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
+def batch_norms(model: nn.Module) -> list[Any]:
+    return [
+        each
+        for each in model.modules()
+        if (isinstance(each, _KINDS) or "BatchNorm" in type(each).__name__)
+        and getattr(each, "num_batches_tracked", None) is not None
+    ]
+
+
 class RunningStatistics:
     """Each micro-batch starts from the step's first values. Its move is linear in those."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.layers: list[Any] = [
-            each
-            for each in model.modules()
-            if (isinstance(each, _KINDS) or "BatchNorm" in type(each).__name__)
-            and getattr(each, "num_batches_tracked", None) is not None
-        ]
-
-    def begin(self) -> None:
-        self._moving = [each for each in self.layers if each.training]
+    def __init__(self, layers: list[Any]) -> None:
+        self._moving = [each for each in layers if each.training]
         if self._moving:
             self._start = self._read()
 

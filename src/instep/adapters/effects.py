@@ -7,7 +7,7 @@ effects in order, and so has the state that one process would have.
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 import instep
-from instep.adapters.attributes import Path, Snapshot, equal, locate, starts_with
-from instep.adapters.batch_norm import RunningStatistics
+from instep.adapters.attributes import Path, Snapshot, appended, equal, locate, written_keys
+from instep.adapters.batch_norm import RunningStatistics, batch_norms
 
 #: Runs a micro-batch. Returns its loss, or None, and whatever else the framework needs.
 Run = Callable[[], tuple[Any, Any]]
-_FAR = 1000
+_FAR, _MOST_NAMED_KEYS = 1000, 32
 
 
 @dataclass
@@ -29,6 +29,17 @@ class Outcome:
     #: Each path with its rule, the value before, and the value after or the items appended.
     changes: list[list[Any]]
     statistics: Any
+    #: Each worker adds its own, once it has all outcomes of the step.
+    start: "Start | None" = None
+
+
+@dataclass
+class Start:
+    """What a step's micro-batches began from. An evaluation may come in the middle of a step."""
+
+    statistics: RunningStatistics
+    #: The paths that one of them has set.
+    paths: set[Path] = field(default_factory=set)
 
 
 class Effects:
@@ -42,22 +53,19 @@ class Effects:
         rules: Mapping[Path, str],
     ) -> None:
         self._world, self._rules = world, dict(rules)
-        self._statistics = RunningStatistics(model)
+        self._layers = batch_norms(model)
         self.roots = dict(roots)
         saved = model.state_dict().keys()
         for name, module in model.named_modules():
             own = [key for key, _ in module.named_buffers(recurse=False)]
-            if (
-                any(f"{name}.{key}" in saved for key in own)
-                and module not in self._statistics.layers
-            ):
+            if any(f"{name}.{key}" in saved for key in own) and module not in self._layers:
                 self.roots[name] = vars(module)["_buffers"]
                 self._rules |= {(name, key): "own" for key in own if f"{name}.{key}" not in saved}
 
-    def begin(self) -> None:
+    def begin(self) -> Start:
         """Call it before a step's micro-batches."""
-        self._statistics.begin()
-        self._set: set[Path] = set()
+        self._statistics = RunningStatistics(self._layers)
+        return Start(self._statistics)
 
     def record(self, run: Run) -> Outcome:
         start = Snapshot(self.roots)
@@ -65,7 +73,7 @@ class Effects:
         found = [
             (path, before, after)
             for path, before, after in start.changes()
-            if self._rule(path) != "own" and not (after and _is_machinery(path, after.content))
+            if self._rule(path) != "own" and not (after and _is_machinery(path, after.value))
         ]
         changes = [self._describe(*each) for each in found]
         start.restore(found)
@@ -79,14 +87,15 @@ class Effects:
         old = before and before.content
         if after is None:
             return [path, "remove", None, None]
+        if isinstance(after.value, dict) and after.content is not None:
+            return [path, "union", None, written_keys(before, after)]
         if isinstance(after.value, dict):
             (empty := copy.copy(after.value)).clear()
             return [path, "dict", None, empty]
         if isinstance(after.value, set) and after.content >= (old or set()):
             return [path, "union", None, after.content]
-        is_list = isinstance(old, list | None) and type(after.value) is list
-        if is_list and starts_with(after.content, old or ()):
-            return [path, "append", None, after.content[len(old or ()) :]]
+        if type(after.value) is list and (items := appended(before, after)) is not None:
+            return [path, "append", None, items]
         return [path, None, old, after.content]
 
     def needs_a_trial(self, outcome: Outcome) -> bool:
@@ -118,7 +127,7 @@ class Effects:
                 locate(self.roots, path[:-1])[path[-1]] = copy.deepcopy(value)
             loss = run()[0]
             self._statistics.take()
-            held = Snapshot(self.roots).held
+            held = Snapshot(self.roots, earlier=start.held).held
             return loss, {path: held[path].content for path in paths if path in held}
 
         try:
@@ -144,19 +153,29 @@ class Effects:
                 rule = _rule_of_a_number(once[path], twice.get(path), *moved)
             elif rule in (None, "append") and path in once and equal(once[path], twice.get(path)):
                 rule = "last"
+            elif rule == "union" and not equal(once.get(path), twice.get(path)):
+                rule = None
             if rule is None:
                 raise _refusal("follows from its earlier value in a way that is no sum", path)
             self._rules[path] = rule
+            # Keys such as samples' ids never come again, and would each need a trial.
+            if len(path) > 2 and len(locate(self.roots, path[:-1], ())) > _MOST_NAMED_KEYS:
+                self._rules[path[:-1]] = rule
 
     def apply(self, outcome: Outcome) -> Any:
         """Returns the micro-batch's result."""
-        self._statistics.apply(outcome.statistics)
+        assert outcome.start is not None
+        outcome.start.statistics.apply(outcome.statistics)
         for path, rule, old, new in outcome.changes:
             container, key = locate(self.roots, path[:-1]), path[-1]
-            now = container.get(key)
+            now = locate(container, (key,))
             if rule == "remove":
                 container.pop(key, None)
-            elif now is None or rule == "last" or (rule == "first" and path not in self._set):
+            elif (
+                now is None
+                or rule == "last"
+                or (rule == "first" and path not in outcome.start.paths)
+            ):
                 container[key] = _ordinary(new)
             elif rule == "append":
                 now.extend(new)
@@ -170,7 +189,7 @@ class Effects:
                     getattr(library, f"{rule}imum") if hasattr(now, "shape") else _CHOICES[rule]
                 )
                 container[key] = _ordinary(choose(now, new))
-            self._set.add(path)
+            outcome.start.paths.add(path)
         return outcome.result
 
 
@@ -190,7 +209,7 @@ def _is_machinery(path: Path, content: Any) -> bool:
     is_private_list = str(path[1]).startswith("_") and isinstance(content, list)
     return is_private_list and any(
         hasattr(each, "__dict__") and not hasattr(each, "shape") and not isinstance(each, Mapping)
-        for each in content
+        for each in content[-1:]
     )
 
 

@@ -1,6 +1,5 @@
 """transformers' `Trainer`, and through it those of TRL and sentence-transformers."""
 
-import copy
 import json
 import linecache
 import os
@@ -24,7 +23,15 @@ from torch import nn
 from transformers import TrainerCallback
 
 import instep
-from instep.adapters.steps import STOPPED, Steps, accumulation, mix_in, noting_signals, refusal
+from instep.adapters.steps import (
+    STOPPED,
+    Steps,
+    accumulation,
+    fresh,
+    mix_in,
+    noting_signals,
+    refusal,
+)
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -52,6 +59,10 @@ class _Prepared:
     steps: Any = None
     feed: Any = None
     signals: list[int] = field(default_factory=list)
+    #: Those outside the training.
+    evaluations: int = 0
+    #: The calls of `log` that the running micro-batch has made.
+    logged: list[Any] | None = None
     #: What a checkpoint says of the place in the data, until the training has gone on from there.
     restored: dict[str, Any] | None = None
 
@@ -121,7 +132,8 @@ class _Feed:
     """Stands for a loader. The loop gets a `_Place` for each of its batches."""
 
     def __init__(self, trainer: Any, loader: Any, micro_batches: int) -> None:
-        self._loader, self._prepared, self._epoch, self.skipped = loader, trainer.instep, 0, 0
+        self._loader, self._prepared, self.skipped = loader, trainer.instep, 0
+        self._epoch: int | None = None
         plain = getattr(loader, "base_dataloader", loader)
         self.dealer = instep.Dealer(trainer.instep.steps, plain, micro_batches)
         #: The epoch and the batch from which a resume would go on.
@@ -137,7 +149,10 @@ class _Feed:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def __iter__(self) -> Iterator["_Place"]:
+    def __iter__(self) -> Iterator[Any]:
+        # The trainer's loop sets the epoch first. A callback that reads the loader does not.
+        if self._epoch is None:
+            return iter(self._loader)
         restored = self._prepared.restored if self is self._prepared.feed else None
         start, self.skipped, state = self.skipped, 0, None
         if restored:
@@ -146,8 +161,8 @@ class _Feed:
             if start and not _has_length(self._loader):
                 self._epochs_before, start = restored["epoch"] - self._epoch, restored["batches"]
             state = restored["dealer"] if start else None
-        epoch = self._epochs_before + self._epoch
-        if hasattr(self._loader, "set_epoch"):
+        epoch, self._epoch = self._epochs_before + self._epoch, None
+        if hasattr(self._loader, "set_epoch") and self is self._prepared.feed:
             self._loader.set_epoch(epoch)
         return self._places(self.dealer.epoch(epoch, start=start, state=state))
 
@@ -289,8 +304,9 @@ class _Dealing(_Trainer):
         plain, step = super().training_step, inputs.step
 
         def run(number: int) -> tuple[Any, Any]:
-            loss = plain(model, copy.copy(step[number]), *arguments, **options)
-            return loss, loss
+            with self._noting_logs() as logged:
+                loss = plain(model, fresh(step[number]), *arguments, **options)
+            return loss, (loss, logged)
 
         if not inputs.number:
             # As the trainer's own method does, on a worker that has no micro-batch too.
@@ -300,17 +316,40 @@ class _Dealing(_Trainer):
             inputs.shared["outcomes"] = self._steps().train(self.state.global_step, step, run)
         return self._apply(inputs)
 
+    @contextmanager
+    def _noting_logs(self) -> Iterator[list[Any]]:
+        self.instep.logged = logged = list[Any]()
+        try:
+            yield logged
+        finally:
+            self.instep.logged = None
+
+    def log(self, *arguments: Any, **options: Any) -> None:
+        if self.instep.logged is None:
+            super().log(*arguments, **options)
+        else:
+            self.instep.logged.append((arguments, options))
+
     def _apply(self, place: _Place) -> Any:
-        result = self._steps().effects.apply(place.shared["outcomes"][place.number])
+        result, logged = self._steps().effects.apply(place.shared["outcomes"][place.number])
         if hasattr(self, "_total_train_tokens") and hasattr(self, "_metrics"):
             mode = "train" if self.model.training else "eval"
             self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
+        for arguments, options in logged:
+            self.log(*arguments, **options)
         return result
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         with self._started():
             at_once = self._steps().evaluated_at_once()
+            libraries = ("transformers.", "trl.", "sentence_transformers.", "instep.")
+            looping = (kind for kind in type(self).__mro__ if "evaluation_loop" in vars(kind))
+            if not all(kind.__module__.startswith(libraries) for kind in looping):
+                # The script's own loop needs real batches, so every worker evaluates them all.
+                return super().evaluation_loop(dataloader, *arguments, **options)
+            self.instep.evaluations += not self.is_in_train
             feed = _Feed(self, dataloader, at_once)
+            feed.set_epoch(0 if self.is_in_train else self.instep.evaluations)
             # The worker that has the logits reduces them, before they are sent.
             self.preprocess_logits_for_metrics = None
             try:
@@ -325,11 +364,12 @@ class _Dealing(_Trainer):
 
         def run(number: int) -> tuple[Any, Any]:
             feed.tell_accelerate(step, step.is_last and number == len(step) - 1)
-            loss, logits, labels = plain(model, copy.copy(step[number]), *arguments, **options)
+            with self._noting_logs() as logged:
+                loss, logits, labels = plain(model, fresh(step[number]), *arguments, **options)
             if feed.reduce_logits and logits is not None:
                 logits = feed.reduce_logits(logits, labels)
             wanted = dict(step[number]) if "inputs" in self.args.include_for_metrics else {}
-            return loss, ((loss, logits, labels), wanted)
+            return loss, (((loss, logits, labels), wanted), logged)
 
         if not inputs.number:
             inputs.shared["outcomes"] = self._steps().evaluate(self.state.global_step, step, run)

@@ -1,6 +1,5 @@
 """Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
 
-import copy
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,15 @@ import torch
 import instep
 from instep.adapters.attributes import Snapshot
 from instep.adapters.logged import LoggedCalls
-from instep.adapters.steps import STOPPED, Steps, accumulation, mix_in, noting_signals, refusal
+from instep.adapters.steps import (
+    STOPPED,
+    Steps,
+    accumulation,
+    fresh,
+    mix_in,
+    noting_signals,
+    refusal,
+)
 
 if TYPE_CHECKING:
     _Base = Any
@@ -75,7 +82,9 @@ class _Feed:
         #: For each batch that the loop has fetched and not yet begun, its step and number.
         self.places: deque[tuple[Any, int]] = deque()
         if not self._trains:
-            return self._batches(self.dealer.epoch(0))
+            return self._batches(
+                self.dealer.epoch(self._strategy.evaluations * (trainer.state.fn != "fit"))
+            )
         epoch, start, state = restored or (trainer.current_epoch, 0, None)
         if restored and hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
@@ -93,7 +102,7 @@ class _Feed:
         for step in steps:
             every: dict[int, Any] = {}
             if self._strategy.shows_batches:  # A copy, since a hook may change it.
-                for theirs in self._strategy.world.gather(copy.deepcopy(step.own)):
+                for theirs in self._strategy.world.gather(fresh(step.own)):
                     every |= theirs
             for number in range(len(step)):
                 self.places.append((step, number))
@@ -146,7 +155,11 @@ class _Dealing(_Base):
     place: Any = None
     trained_up_to: Any = None
     train_feed: Any = None
+    #: The calls of `validate`, `test` and `predict`.
+    evaluations = 0
     _is_inside = False
+    _trained: Any = None, []
+    _evaluated: Any = None, []
 
     @property
     def root_device(self) -> torch.device:
@@ -193,6 +206,10 @@ class _Dealing(_Base):
             any(self._overrides(each, _BATCH_HOOKS) for each in (module, *self._seeing))
             or any(self._overrides(each, _TRANSFER_HOOKS) for each in (module, trainer.datamodule))
         )
+        self.evaluations += not is_fitting
+        for each in trainer.callbacks:
+            if isinstance(each, self.pl.callbacks.BasePredictionWriter) and not self.world.is_main:
+                each.write_on_batch_end = each.write_on_epoch_end = lambda *_, **__: None
         super().setup(trainer)
         if is_fitting:
             self.steps.begin_training(self.optimizers[0])
@@ -206,13 +223,19 @@ class _Dealing(_Base):
         dataloader = dataloader.loader if isinstance(dataloader, _Feed) else dataloader
         if not trains:
             return _Feed(self, dataloader, trains)
-        trainer.accumulate_grad_batches = accumulation(
-            self.world,
-            trainer.accumulate_grad_batches,
-            getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None),
-            self.global_batch,
-            "accumulate_grad_batches",
-        )
+        batch = getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None)
+        scheduling = self.pl.callbacks.GradientAccumulationScheduler
+        if schedules := [each for each in trainer.callbacks if isinstance(each, scheduling)]:
+            accumulation(
+                self.world, max(schedules[0].scheduling.values()), batch, None, "scheduling"
+            )
+        else:
+            stated, setting = trainer.accumulate_grad_batches, "accumulate_grad_batches"
+            setattr(
+                trainer,
+                setting,
+                accumulation(self.world, stated, batch, self.global_batch, setting),
+            )
         self.train_feed = _Feed(self, dataloader, trains)
         return self.train_feed
 
@@ -226,14 +249,17 @@ class _Dealing(_Base):
     def training_step(self, *arguments: Any) -> Any:
         (step, number), plain, trainer = self.place, super().training_step, self.trainer
         self.restored, self.trained_up_to = None, self.place
-        if not number:
+        if self._trained[0] is not step:
             if (step.first + len(step)) % trainer.accumulate_grad_batches and not step.is_last:
                 raise refusal("accumulate_grad_batches changing", "Give the loader num_workers=0.")
             run = self._runner(plain, "train", step, arguments, self._differentiate)
-            self._trained = self.steps.train(trainer.global_step, step, run)
+            # For its last epoch, stochastic weight averaging turns the backward pass off.
+            is_forward_only = getattr(trainer.fit_loop, "_skip_backward", False)
+            last = self.steps.take_gradients(copies=True) if is_forward_only else None
+            self._trained = step, self.steps.train(trainer.global_step, step, run)
             # Lightning clears the gradient between a step's first forward pass and its backward.
-            self._put_back = self.steps.take_gradients()
-        return self._replay(self._trained[number])
+            self._put_back = last or self.steps.take_gradients()
+        return self._replay(self._trained[1][number])
 
     def _differentiate(self, output: Any) -> Any:
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -270,10 +296,10 @@ class _Dealing(_Base):
 
     def _evaluate(self, plain: Callable[..., Any], stage: str, arguments: tuple[Any, ...]) -> Any:
         step, number = self.place
-        if not number:
+        if self._evaluated[0] is not step:
             run = self._runner(plain, stage, step, arguments, lambda _: None)
-            self._evaluated = self.steps.evaluate(self.trainer.global_step, step, run)
-        return self._replay(self._evaluated[number])
+            self._evaluated = step, self.steps.evaluate(self.trainer.global_step, step, run)
+        return self._replay(self._evaluated[1][number])
 
     def _runner(
         self,
@@ -287,11 +313,17 @@ class _Dealing(_Base):
 
         def run(number: int) -> tuple[Any, Any]:
             index = (step.first + number,)
+            if step[number] is None:  # Lightning skips such a batch.
+                return None, (None, [])
             with ExitStack() as stack:
                 self._is_inside = True
                 stack.callback(setattr, self, "_is_inside", False)
-                is_ready = self.shows_batches and not number
-                batch = arguments[0] if is_ready else self._ready(step[number], stage, index, stack)
+                is_ready = self.shows_batches and number == self.place[1]
+                batch = (
+                    fresh(arguments[0])
+                    if is_ready
+                    else self._ready(fresh(step[number]), stage, index, stack)
+                )
                 with self._logged.recording(batch, self.pl) as calls:
                     output = plain(batch, *(*index, *arguments[2:])[: len(arguments) - 1])
                 loss = differentiate(output)
@@ -310,7 +342,7 @@ class _Dealing(_Base):
         watched = {id(each): vars(each) for each in (module, *self._seeing)}
         before = Snapshot(watched)
         with self._logged.recording(batch, self.pl):
-            batch = holder.on_before_batch_transfer(copy.deepcopy(batch), self._loader_index)
+            batch = holder.on_before_batch_transfer(batch, self._loader_index)
             batch = super().batch_to_device(batch, None, self._loader_index)
             more = (self._loader_index,) * (len(trainer.feeds()) > 1)
             for callback in self._seeing:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,13 +10,20 @@ from torchmetrics import Metric, MetricCollection
 
 from instep.adapters.attributes import Snapshot
 
-#: The name of a metric, or None for the module; a method; its arguments and its keywords.
-Call = tuple[str | None, str, tuple[Any, ...], dict[str, Any]]
+#: A metric's name, a logger's number or None for the module; a method; and its arguments.
+Call = tuple[str | int | None, str, tuple[Any, ...], dict[str, Any]]
 _ABSENT = object()
 
 
 class MetricNamed(NamedTuple):
     name: str
+
+
+class Computed(NamedTuple):
+    """The result of an earlier call of `compute`, or its item under `key`."""
+
+    call: int
+    key: Any
 
 
 class LoggedCalls:
@@ -25,16 +33,13 @@ class LoggedCalls:
             name: each for name, each in module.named_modules() if isinstance(each, kinds)
         }
         self._names = {id(each): name for name, each in self._metrics.items()}
-        for each in self._metrics.values():
-            if isinstance(each, Metric):  # Every worker's has seen all batches.
-                each.sync_on_compute = each.dist_sync_on_step = False
-                each.distributed_available_fn = bool
 
     @contextmanager
     def recording(self, batch: Any, pl: Any) -> Iterator[list[Call]]:
         """Within the block nothing is logged, and afterwards the metrics are as they were."""
         calls: list[Call] = []
         touched: dict[str, Snapshot] = {}
+        computed: dict[int, tuple[Computed, Any]] = {}
         is_nested = False
 
         def log(name: str, value: Any, *arguments: Any, **options: Any) -> None:
@@ -42,7 +47,11 @@ class LoggedCalls:
                 with suppress(Exception):  # Lightning says so if it needs the size.
                     options["batch_size"] = pl.utilities.data.extract_batch_size(batch)
             value = MetricNamed(self._names[id(value)]) if id(value) in self._names else value
+            value = computed.get(id(value), (value,))[0]
             calls.append((None, "log", (name, _detached(value), *arguments), options))
+
+        def direct(logger: int, *arguments: Any, **options: Any) -> None:
+            calls.append((logger, "log_metrics", arguments, options))
 
         def recorded(name: str, method: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             def call(*arguments: Any, **options: Any) -> Any:
@@ -54,28 +63,40 @@ class LoggedCalls:
                 calls.append((name, method, tuple(map(_detached, arguments)), options))
                 is_nested = True
                 try:
-                    return plain(*arguments, **options)
+                    result = plain(*arguments, **options)
                 finally:
                     is_nested = False
+                items = result.items() if isinstance(result, dict) else [(None, result)]
+                for key, value in items if method == "compute" else ():
+                    computed[id(value)] = Computed(len(calls) - 1, key), value
+                return result
 
             return call
 
         with ExitStack() as stack:
             stack.enter_context(_shadowed(self._module, "log", log))
             for name, metric in self._metrics.items():
-                for method in ("forward", "update", "reset"):
+                for method in ("forward", "update", "compute", "reset"):
                     call = recorded(name, method, getattr(metric, method))
                     stack.enter_context(_shadowed(metric, method, call))
+            for number, logger in enumerate(self._module.loggers):
+                call = partial(direct, number)
+                stack.enter_context(_shadowed(logger, "log_metrics", call))
             yield calls
         for snapshot in reversed(touched.values()):
             snapshot.restore()
 
     def replay(self, calls: list[Call]) -> None:
+        targets = {None: self._module, **dict(enumerate(self._module.loggers)), **self._metrics}
+        results: list[Any] = []
+
+        def real(value: Any) -> Any:
+            if isinstance(value, Computed):
+                return results[value.call] if value.key is None else results[value.call][value.key]
+            return self._metrics[value.name] if isinstance(value, MetricNamed) else value
+
         for name, method, arguments, options in calls:
-            given = [self._metrics[a.name] if isinstance(a, MetricNamed) else a for a in arguments]
-            getattr(self._module if name is None else self._metrics[name], method)(
-                *given, **options
-            )
+            results.append(getattr(targets[name], method)(*map(real, arguments), **options))
 
 
 def _detached(value: Any) -> Any:

@@ -4,10 +4,12 @@ At a step's first one, the workers run the whole step between them. The loop is 
 micro-batch's outcome after another, as if it had run each itself.
 """
 
+import copy
 import dataclasses
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -51,6 +53,7 @@ class Steps:
             self.world, model, optimizer, modules=dict(others), on_nonfinite="skip"
         )
         self._optimizer = optimizer
+        _keep_metrics_local()
 
     def deal(self, count: int) -> tuple[range, ...]:
         return self.engine.deal(count)
@@ -65,7 +68,7 @@ class Steps:
             return zero
 
         self.engine.seek(done)
-        self.effects.begin()
+        start = self.effects.begin()
         with self.engine.open_pass(step) as this:
             for number in this:
                 this.collect(partial(recorded, number))
@@ -77,7 +80,7 @@ class Steps:
         shares = self.world.gather(mine, to_device=True)
         if refusals := [each for each in shares if isinstance(each, str)]:
             raise instep.UsageError(refusals[0])
-        return [outcome for each in shares for outcome in each]  # type: ignore[misc]
+        return [dataclasses.replace(one, start=start) for each in shares for one in each]  # type: ignore[type-var, misc]
 
     def _completed(self, outcome: Outcome, run: Callable[[], Any]) -> Outcome:
         put_back = self.take_gradients() if self.effects.needs_a_trial(outcome) else None
@@ -86,10 +89,11 @@ class Steps:
             put_back()
         return outcome
 
-    def take_gradients(self) -> Callable[[], None]:
+    def take_gradients(self, copies: bool = False) -> Callable[[], None]:
         """Leaves `.grad` empty, and returns a function that puts them back."""
         trained = (each for group in self._optimizer.param_groups for each in group["params"])
         taken = {each: each.grad for each in (*self.engine.model.parameters(), *trained)}
+        taken = fresh(taken) if copies else taken  # The next pass writes into their memory.
         for parameter in taken:
             parameter.grad = None
 
@@ -104,13 +108,32 @@ class Steps:
             return self.effects.complete(self.effects.record(each := partial(run, number)), each)
 
         if not step.first:
-            self.engine.seek(done)
-        self.effects.begin()
-        return self.engine.map(outcome, _numbers_of(step), start=step.first)
+            # Its epoch counts the evaluations outside the training, each of which draws anew.
+            self.engine.seek(done + (step.epoch << 32))
+        _keep_metrics_local()
+        start = self.effects.begin()
+        outcomes = self.engine.map(outcome, _numbers_of(step), start=step.first)
+        return [dataclasses.replace(each, start=start) for each in outcomes]
 
     def evaluated_at_once(self) -> int:
         """Every worker holds the outputs of so many batches."""
         return 2 * self.world.size
+
+
+def _keep_metrics_local() -> None:
+    """Each worker's torchmetrics see all batches, so they must not be added up."""
+    if torchmetrics := sys.modules.get("torchmetrics"):
+        torchmetrics.Metric.sync = lambda *_, **__: None
+
+
+def fresh(batch: Any) -> Any:
+    """A copy for a function that may change its batch, and may be run again."""
+    if isinstance(batch, MutableMapping):
+        (made := copy.copy(batch)).update({key: fresh(value) for key, value in batch.items()})
+        return made
+    if type(batch) in (list, tuple):
+        return type(batch)(map(fresh, batch))
+    return batch.clone() if isinstance(batch, torch.Tensor) else copy.copy(batch)
 
 
 def _numbers_of(step: Any) -> Any:

@@ -4,13 +4,14 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 import xxhash
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from instep.base import rng
 from instep.base.batches import Deal
@@ -89,6 +90,8 @@ class Dealer:
         self._load = _Loading(plain, self._world.seed, self._is_indexed)
         if self._is_indexed:
             _require_one_data_set(self._world, plain.dataset)
+            if plain.worker_init_fn:
+                settings["worker_init_fn"] = partial(_start, plain.worker_init_fn, plain.dataset)
             settings |= {"sampler": _Restartable(lambda: self._plan()), "batch_size": None}
             self._loader = DataLoader(self._load, collate_fn=_as_it_is, **settings)
         else:
@@ -104,6 +107,8 @@ class Dealer:
         state: dict[str, Any] | None = None,
     ) -> Iterator[Step]:
         """The steps of the batches from `start` up to `stop`. `state` is that of a checkpoint."""
+        # Worker 0 alone may have drawn, as for samples to log, and so would one process have.
+        self._set_generators(self._world.broadcast(self._get_generators()))
         if state and not start:
             self._set_generators(state["now"])
         if stop is None:
@@ -189,6 +194,12 @@ class _Restartable:
 
     def __iter__(self) -> Iterator[Any]:
         return self.start()
+
+
+def _start(initialise: Callable[[int], None], dataset: Any, number: int) -> None:
+    """A `worker_init_fn` expects the script's data set in its loader process's record."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    initialise(number)
 
 
 def _as_it_is(value: Any) -> Any:
