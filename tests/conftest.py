@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,17 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 server._START = f"import hypothesis, pytest, importlib.metadata; {server._START}"
 
 
+def _sample(items):
+    """Of a test's cases in a module marked `sampled(n)`, all but each nth go to the slow tier."""
+    seen = Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            seen[key := (item.path, item.originalname)] += 1
+            if hasattr(item, "callspec") and seen[key] % mark.args[0] != 2 % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """On a device only the tests that suit one run, on up to two workers, and by one transport."""
 
@@ -41,6 +53,8 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get(devices.VARIABLE):
         config.hook.pytest_deselected(items=[item for item in items if not suits(item)])
         items[:] = filter(suits, items)
+    else:
+        _sample(items)
 
 
 @pytest.fixture(params=["shared memory", "gloo"])

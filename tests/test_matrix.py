@@ -14,7 +14,7 @@ import instep
 from tests.processes import on_all
 from tests.reference import OneByOne, assert_close, in_order, points
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 #: 29 samples in batches of 11 end with one of 7, and micro-batches of 3 are uneven in each.
 SAMPLES, BATCH, MICRO_BATCH, STEPS = 29, 11, 3, 5
 LOSSES = ["ignored labels", "class weights", "a sum", "a global loss"]

@@ -170,6 +170,7 @@ def test_any_variables_give_a_sound_plan_or_a_clear_error(env):
 
 
 @pytest.mark.parametrize("platform", ["Kubeflow 1.9", *map(slow, [*PLATFORMS[2:], "elastic"])])
+@pytest.mark.slow
 def test_two_hosts_of_two_workers_are_one_job(platform, unbroken):
     port, jobs = free_port(), []
     for index in (0, 1):

@@ -115,6 +115,8 @@ def test_with_no_whole_checkpoint_there_is_no_fresh_start(saved, lost):
 
 def test_results_without_checkpoints_are_not_overwritten(saved):
     shutil.rmtree("run/checkpoints")
+    for result in ("model.pt", "summary.json"):
+        Path("run", result).unlink()
     before = contents("run")
     assert "results but no checkpoint" in error_on(1, training, exact=True)
     assert contents("run") == before
@@ -123,6 +125,8 @@ def test_results_without_checkpoints_are_not_overwritten(saved):
 def test_an_attempt_that_never_saved_keeps_its_log(unbroken):
     on_all(1, training, 1, exact=True)
     shutil.rmtree("run/checkpoints")
+    for result in ("model.pt", "summary.json"):
+        Path("run", result).unlink()
     Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 9}\n')
     on_all(1, training, exact=True)
     assert rows("run", "metrics-abandoned-1.jsonl") == [{"step": 1, "loss": 9}]

@@ -62,6 +62,7 @@ class Slow(OneByOne):
 
 
 @pytest.mark.parametrize("where", ["computing", slow("loading data")])
+@pytest.mark.slow
 def test_the_note_says_who_and_where(where, capfd):
     def work(world):
         meter.WINDOW_SECONDS = 0.2

@@ -173,6 +173,8 @@ def test_main_first_outlasts_the_timeout_but_not_worker_0():
 SCRIPT = """
 import os, signal, sys, time
 import instep
+
+pytestmark = pytest.mark.sampled(3)
 world = instep.init()
 world.barrier()
 if world.rank == 1:

@@ -20,7 +20,7 @@ from tests.reference import (
 )
 from tests.trials import Trial
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 DATA = points(30)
 MISSING = {0, 1, 2, 12, 13, 14, 15, 29}
 

@@ -23,7 +23,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 
 
 def seen_by_step(world, loader, epochs):

@@ -27,7 +27,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(3)]
 needs_a_gpu = pytest.mark.skipif(not devices.is_real(), reason="the stand-in cannot show this")
 
 

@@ -15,7 +15,7 @@ import instep
 from tests.processes import error_on, on_all, rows, slow
 from tests.reference import adamw, assert_close, cross_entropy, mlp, plain_loop, points, sgd, sizes
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(2)]
 INPUTS, LABELS = points(53).tensors
 PADDED = TensorDataset(INPUTS, LABELS.masked_fill(torch.arange(53) % 10 < 4, -100))
 

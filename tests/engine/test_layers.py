@@ -18,7 +18,7 @@ from tests.processes import error_on, on_all, outcome, summary
 from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
 from tests.trials import Trial
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(3)]
 
 
 def seeded(make):

@@ -207,7 +207,7 @@ def test_the_current_folder_on_pythonpath_reaches_the_workers():
     [({}, 1000), slow({"GOMP_SPINCOUNT": "77"}, 77), slow({"OMP_WAIT_POLICY": "passive"}, 0)],
 )
 def test_idle_threads_spin_briefly_unless_the_user_chooses(chosen, spins, tmp_path):
-    (tmp_path / "nothing.py").write_text("")
+    (tmp_path / "nothing.py").write_text("import torch")
     shown = {"OMP_DISPLAY_ENV": "verbose", **chosen}
     output = run(*INSTEP, "run", "-w", 2, tmp_path / "nothing.py", env=shown)
     assert f"GOMP_SPINCOUNT = '{spins}'" in output

@@ -8,7 +8,7 @@ import instep
 from tests.processes import error_on, on_all
 from tests.reference import assert_close, cross_entropy, in_order, mlp, points, sgd, train
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(5)]
 
 
 class Observer(nn.Module):

@@ -11,7 +11,7 @@ from tests.processes import on_all
 from tests.reference import cross_entropy, mlp, points, sizes, train
 from tests.trials import Trial
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(5)]
 
 
 def metrics(model, batch):

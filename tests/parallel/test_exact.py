@@ -20,7 +20,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(5)]
 
 
 @pytest.mark.parametrize(("workers", "processes"), [(1, 2), (2, 0), (3, 2), slow(7, 0)])

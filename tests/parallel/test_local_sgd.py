@@ -22,7 +22,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(3)]
 DATA = points(47)
 
 

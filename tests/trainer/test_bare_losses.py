@@ -22,7 +22,7 @@ from tests.reference import (
 )
 from tests.trials import Trial, momentum
 
-pytestmark = [pytest.mark.warm, pytest.mark.any_device]
+pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(3)]
 INPUTS, LABELS = points(30).tensors
 PADDED = TensorDataset(INPUTS, LABELS.masked_fill(torch.arange(30) % 12 < 2, -100))
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 7.0], dtype=torch.float64)

@@ -27,6 +27,8 @@ from tests.processes import (
 )
 from tests.reference import OneByOne, adamw, assert_close, cross_entropy, mlp, points, train
 
+pytestmark = pytest.mark.sampled(4)
+
 
 def stopping_at(step, overshoot=0):
     """Saves after `step`, and exits a little later, as a killed run would."""

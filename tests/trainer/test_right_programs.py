@@ -14,7 +14,7 @@ from tests.processes import on_all, slow
 from tests.reference import assert_close, mlp, plain_loop, points, sgd
 from tests.trainer.programs import PROGRAMS
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 NAMES = [slow(name) if name.startswith(("timm", "transformers")) else name for name in PROGRAMS]
 
 

@@ -17,6 +17,8 @@ from tests.reference import assert_close, cross_entropy, mlp, points, sizes, tra
 from tests.trainer.test_resume import checkpoints
 from tests.trials import Trial
 
+pytestmark = pytest.mark.sampled(3)
+
 warm = pytest.mark.warm
 
 

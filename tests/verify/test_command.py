@@ -9,7 +9,6 @@ from tests.test_examples import EXAMPLES, LINES, language_model, write_texts  # 
 from tests.verify.scripts import FAULTY, SOUND, script
 
 pytestmark = pytest.mark.usefixtures("namespaces")
-QUICK = {"a teacher"}
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def verified():
 
 
 def cases(scripts):
-    return [name if name in QUICK else slow(name) for name in scripts]
+    return list(map(slow, scripts))
 
 
 @pytest.mark.parametrize("name", cases(FAULTY))

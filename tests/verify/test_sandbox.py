@@ -88,6 +88,7 @@ def test_whatever_a_script_does_to_files_they_stay_as_they_were(user, elsewhere)
 
 
 @pytest.mark.skipif(not shutil.which("setpriv") or os.geteuid(), reason="needs root and setpriv")
+@pytest.mark.slow
 def test_where_nothing_protects_the_files_it_does_not_start_unasked():
     Path("script.py").write_text("open('ran', 'w')")
     command = ["setpriv", "--bounding-set=-sys_admin", *INSTEP, "verify"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from instep.base import means
-from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.batches import LoadFailure, LocalBatch, MicroBatch
 from instep.comm.collectives import failures
 from instep.engine import losses
 from instep.engine.batch_norm import LeftEarly
@@ -75,7 +75,11 @@ class OpenPass:
         for place, each in enumerate(this.batch.micro_batches):
             if is_lazy:
                 this.seed(*this.id, each.number, "load")
-            this.batch.micro_batches[place] = each._replace(data=micro_batches[each.number])
+            try:
+                data = micro_batches[each.number]
+            except Exception as error:  # Raised later, since the hooks' start may need all workers.
+                data = LoadFailure(error)
+            this.batch.micro_batches[place] = each._replace(data=data)
 
     def begin_running(self, loss_fn: LossFunction) -> losses.Loss:
         """Start the hooks, and return what runs `loss_fn` forward and backward."""

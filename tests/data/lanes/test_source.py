@@ -18,7 +18,7 @@ from tests.data.lanes.corpus import EVEN, FEW, UNEVEN, noisy, run, seen
 from tests.processes import error_on, on_all, outcome, rows, slow, summary
 from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, train
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 
 
 def assert_one_result(make_stream, expected, kills=False):

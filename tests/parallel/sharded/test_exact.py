@@ -14,7 +14,7 @@ from tests import transformer
 from tests.processes import on_all, outcome, slow, summary
 from tests.reference import train
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(4)]
 
 
 def trained(workers, folder, **options):

@@ -90,7 +90,7 @@ def test_values_that_cannot_be_had_are_named():
             (
                 mlp,
                 "wider.safetensors",
-                r"0\.weight has the shape \[8, 6\] in the model, but \[9, 6",
+                r"0\.bias has the shape \[8\] in the model, but \[9",
             ),
             (mlp, "cut.safetensors", "not a whole safetensors file"),
             (mlp, "distilbert/distilgpt2", "There is no file"),

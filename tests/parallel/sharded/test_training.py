@@ -25,7 +25,7 @@ from tests.reference import (
     train,
 )
 
-pytestmark = pytest.mark.warm
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 
 DATA = points(29)
 

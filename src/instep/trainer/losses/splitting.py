@@ -100,7 +100,8 @@ class Splitter:
         self._current, self._most_with_graph = current, most_with_graph
         norms = [each for each in self._modules.modules() if isinstance(each, BatchNorm)]
         with ExitStack() as stack:
-            stack.enter_context(forward_passes(self._modules))
+            if self._has_units:  # Otherwise the other replicas may not be checking.
+                stack.enter_context(forward_passes(self._modules))
             stack.enter_context(replacing_batch_norm(norms, self._statistics))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -262,7 +263,9 @@ class Splitter:
         )
         self._statistics.begin(records=False)
         gradient = self._gradient(loss) if self._takes_gradients else nothing
-        return _Result((_plain(loss), gradient), seen, stated, _precision([loss]))
+        # A loss that is widened only at its end has few digits all the same.
+        halves = [each for each in (loss.bfloat16(), loss.half()) if each == loss and loss % 1]
+        return _Result((_plain(loss), gradient), seen, stated, _precision([loss, *halves]))
 
     def _gradient(self, loss: torch.Tensor) -> torch.Tensor:
         parameters = self._parameters
