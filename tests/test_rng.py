@@ -24,6 +24,7 @@ def loaded(dataset, spans):
 
 @pytest.mark.parametrize("draw", [random.random, np.random.random, np.random.randn])
 @pytest.mark.parametrize(("first_drawer", "reloaded"), [(0, 0), (100, 0), (555, 10), (999, 0)])
+@pytest.mark.slow
 def test_a_samples_draws_do_not_depend_on_what_was_loaded_before(draw, first_drawer, reloaded):
     dataset = Drawing(draw, lambda index: index >= first_drawer)
     together = loaded(dataset, [range(start, start + 10) for start in range(0, 600, 10)])

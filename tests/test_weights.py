@@ -1,11 +1,13 @@
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 from instep import fingerprint
 
 
+@pytest.mark.slow
 def test_a_fingerprint_follows_the_values_and_nothing_else():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(1, 1).bfloat16())
     first = fingerprint(model)

@@ -45,6 +45,7 @@ def training(folder="run", epochs=3, workers=2, **options):
         (instep.Keep(2, every=5), [5, 10, 12]),
     ],
 )
+@pytest.mark.slow
 def test_keep(keep, steps):
     training(keep=keep, checkpoint_every=2)
     assert saved_steps("run") == steps and unnamed_files("run") == []
@@ -61,6 +62,7 @@ SCORES = [5.0, 3.0, float("nan"), 2.0, 2.0, 4.0, 6.0, 3.0, 7.0]
 
 
 @pytest.mark.parametrize("kind", ["whole", "sharded", "local SGD", "an average", "a score"])
+@pytest.mark.slow
 def test_the_best_checkpoint_has_the_weights_that_were_evaluated(kind):
     def work(world, steps):
         model, average = mlp(), mlp(1)
@@ -122,6 +124,7 @@ def spiking(world, folder, rate, **options):
     train(trainer, 6)
 
 
+@pytest.mark.slow
 def test_a_run_goes_back_to_before_a_spike_with_a_lower_rate():
     def gone_back(world):
         spiking(world, "run", 0.0002, rewind_to=10)
@@ -148,6 +151,7 @@ def test_a_run_goes_back_to_before_a_spike_with_a_lower_rate():
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_going_back_and_forward_again_changes_no_bit(unbroken):
     training(epochs=2, checkpoint_every=1, keep=8)
     assert "starts from step 2" in command("rewind", "run", 2)

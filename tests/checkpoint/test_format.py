@@ -44,6 +44,7 @@ def training(world, folder, strategy, steps):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.slow
 def test_a_stored_run_resumes(version, strategy, capfd):
     shutil.copytree(FIXTURES / f"format-{version}-{strategy}", "run")
     resumed = on_all(2, training, "run", strategy, 9)

@@ -78,6 +78,7 @@ def test_the_current_checkpoints_are_the_ancestors_of_the_newest(events):
     assert {serial for serial in parents if is_current(serial, rewinds)} == ancestors
 
 
+@pytest.mark.slow
 def test_the_manual_is_enough_to_read_a_checkpoint():
     manual = (Path(__file__).parents[2] / "docs/format.md").read_text()
     code = manual.partition("### Reading one without instep")[2].split("```")[1]
@@ -113,6 +114,7 @@ def stored_bytes():
 
 
 @pytest.mark.parametrize("shards", [False, True])
+@pytest.mark.slow
 def test_a_frozen_model_is_stored_once(shards):
     def work(world, epochs):
         model = mlp(hidden=900).insert(1, nn.Linear(900, 900).double())
@@ -131,6 +133,7 @@ def test_a_frozen_model_is_stored_once(shards):
 @pytest.mark.parametrize(
     ("kind", "most"), [("sharded", 1.1), ("whole", 3.1), ("compressed", 4.1), ("DiLoCo", 5.1)]
 )
+@pytest.mark.slow
 def test_a_resume_reads_only_what_that_worker_needs(kind, most):
     sync = {"compressed": instep.AllReduce("bf16"), "DiLoCo": instep.DiLoCo(3)}
 

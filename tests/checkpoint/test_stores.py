@@ -80,6 +80,7 @@ def noticing_every_fault(world, paths, train):
     assert resume() is KeyError
 
 
+@pytest.mark.slow
 def test_any_flipped_or_missing_byte_is_noticed(saved):
     for older in saved[:-1]:
         shutil.rmtree(older)
@@ -87,6 +88,7 @@ def test_any_flipped_or_missing_byte_is_noticed(saved):
     on_all(1, noticing_every_fault, paths, training, exact=True)
 
 
+@pytest.mark.slow
 def test_any_flipped_or_missing_byte_of_format_1_is_noticed(format_1):
     train = partial(test_format.training, folder="run", strategy="allreduce", steps=9)
     on_all(1, noticing_every_fault, list(format_1.iterdir()), train)
@@ -95,6 +97,7 @@ def test_any_flipped_or_missing_byte_of_format_1_is_noticed(format_1):
 @pytest.mark.parametrize(
     "damage", [lambda p: flip(p, -50), lambda p: os.truncate(p, 100), Path.unlink]
 )
+@pytest.mark.slow
 def test_the_last_whole_checkpoint_is_used_and_a_line_says_so(saved, damage, unbroken, capfd):
     damage(file := largest_file(saved[-1]))
     on_all(2, training, exact=True)
@@ -115,13 +118,12 @@ def test_with_no_whole_checkpoint_there_is_no_fresh_start(saved, lost):
 
 def test_results_without_checkpoints_are_not_overwritten(saved):
     shutil.rmtree("run/checkpoints")
-    for result in ("model.pt", "summary.json"):
-        Path("run", result).unlink()
     before = contents("run")
     assert "results but no checkpoint" in error_on(1, training, exact=True)
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_an_attempt_that_never_saved_keeps_its_log(unbroken):
     on_all(1, training, 1, exact=True)
     shutil.rmtree("run/checkpoints")
@@ -154,6 +156,7 @@ def test_a_newer_format_is_refused_by_name(saved):
     assert f"{saved[-1]} has format version 99" in error_on(2, training, exact=True)
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_in_the_background_is_raised_on_all_and_loses_nothing(saved, unbroken):
     def limit_files(trainer):
         if trainer.world.rank == 2:
@@ -174,6 +177,7 @@ def test_a_write_that_fails_in_the_background_is_raised_on_all_and_loses_nothing
     assert outcome("run") == unbroken()
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(unbroken):
     def work(world):
         may_write, plain_write, seen = threading.Event(), LocalFolder.write, []

@@ -43,6 +43,7 @@ def test_help_imports_no_torch():
         ("run -m missing.part", "no module 'missing.part'"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_one_message_and_no_traceback(command, words, tmp_path):
     output = run(*INSTEP, *command.split(), status=2)
     assert output.count(words) == 1 and "Traceback" not in output

@@ -41,11 +41,13 @@ def check_channel(world):
 
 
 @pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.slow
 def test_sums_and_gathers_of_any_length(workers, transport):
     assert on_all(workers, check_channel) == [transport] * workers
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abaab", slow("aab"), slow("aabbcc")])
+@pytest.mark.slow
 def test_two_levels_keep_the_brackets(hosts):
     assert on_hosts(hosts, check_channel) == ["shared memory and gloo"] * len(hosts)
 

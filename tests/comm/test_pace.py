@@ -21,6 +21,7 @@ def named(windows):
 
 @pytest.mark.parametrize("workers", [2, 3, 500])
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_a_fifth_slower_is_named_once_and_noise_is_not(workers, seed):
     noise = random.Random(seed)
 

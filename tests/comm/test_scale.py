@@ -71,6 +71,7 @@ def test_every_exchange_of_objects_on_a_deep_tree():
 
 @settings(max_examples=60)
 @given(workers=st.integers(2, 20), leaves=st.integers(1, 70), length=st.integers(1, 50))
+@pytest.mark.slow
 def test_the_exact_sum_has_the_trees_bits(small_job, workers, leaves, length):
     assert small_job.exact_sum("sum", workers, leaves, length)
 
@@ -89,6 +90,7 @@ def test_a_sum_sends_a_rings_bytes_in_logarithmically_many_messages(size):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
 def test_a_stuck_worker_is_named_in_a_few_lines(size):
     with Job(size).watched(timeout=5) as job:
         job.stall(stuck := size - 3)
@@ -98,6 +100,7 @@ def test_a_stuck_worker_is_named_in_a_few_lines(size):
     assert len(text.splitlines()) == 3 and len(job.workers[0].warnings) == 1
 
 
+@pytest.mark.slow
 def test_requests_paces_and_the_end_cross_a_deep_tree():
     with Job(83).watched(timeout=60) as job:
         wait_until(lambda: not any(worker.relay._expected for worker in job.workers))

@@ -43,6 +43,7 @@ def dying(trainer):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_one_worker_raises(rank, transport, capfd):
     message = error_on(3, training, on_worker(rank, dividing), kind=instep.WorkerError)
     assert message.startswith(f"worker {rank} on ") and message.endswith("division by zero")
@@ -51,6 +52,7 @@ def test_one_worker_raises(rank, transport, capfd):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_one_worker_is_killed(rank, transport, capfd):
     message = error_on(3, training, on_worker(rank, dying), kind=instep.WorkerError)
     assert time.time() - float(Path("time").read_text()) < 5
@@ -99,6 +101,7 @@ def stopping(trainer):
     ],
     indirect=["transport"],
 )
+@pytest.mark.slow
 def test_a_stall_is_warned_of_and_then_ends_the_job(rank, action, words, transport, capfd):
     message = error_on(2, training, on_worker(rank, action), timeout=5, kind=instep.WorkerError)
     warning = capfd.readouterr().err
@@ -132,6 +135,7 @@ def waiting(trainer):
         (lambda trainer: sys.exit(), "worker 0: the end of the script"),
     ],
 )
+@pytest.mark.slow
 def test_a_call_that_only_one_worker_makes(action, words, transport):
     message = error_on(3, training, on_worker(0, action))
     assert words in message
@@ -146,6 +150,7 @@ def test_different_calls_on_one_channel():
     assert "worker 0: broadcast at" in message and "worker 1: barrier at" in message
 
 
+@pytest.mark.slow
 def test_main_first_outlasts_the_timeout_but_not_worker_0():
     def work(world, then):
         with world.main_first():
@@ -209,6 +214,7 @@ def test_the_user_reads_the_cause_once_under_each_launcher(launcher, action, wor
 
 
 @pytest.mark.parametrize("workers", [slow(1), 2, slow(3)])
+@pytest.mark.slow
 def test_workers_that_all_wait_for_something_else_get_a_warning_with_the_line(workers, capfd):
     def waiting_for_a_file_server(trainer):
         wait_until(lambda: Path("warned").exists(), pause=0.3)

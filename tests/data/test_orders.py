@@ -66,6 +66,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.slow
 def test_ten_billion_rows_are_trained_on_and_the_run_is_extended(kind):
     def work(world, folder, steps):
         model, loader = mlp(), instep.Loader(Windows(), micro_batch=2, **LOADERS[kind](Windows()))

@@ -90,6 +90,7 @@ def test_collate_fn_and_batch_transform_draw_under_the_micro_batchs_seed():
     assert on_all(3, work)[0] == first
 
 
+@pytest.mark.slow
 def test_each_epoch_has_its_own_complete_order_and_a_rerun_the_same():
     def work(world, wrap):
         data = wrap(TensorDataset(torch.arange(203)))

@@ -92,6 +92,7 @@ def from_mirror(world, port):
     return len(read_mnist(world, ROOT)[0][1])
 
 
+@pytest.mark.slow
 def test_three_workers_download_once_also_after_a_failed_try(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     write_mnist(Path("served"), ".gz")

@@ -91,6 +91,7 @@ def test_exact_mode_and_a_resume_give_one_fingerprint_and_other_images_are_refus
         ({"model": "alexnet"}, "cannot take images of 32 pixels"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_flag_is_explained_before_anything_is_written(change, words):
     write_clean("data", 2)
     with pytest.raises(instep.UsageError, match=words):
@@ -99,6 +100,7 @@ def test_a_wrong_flag_is_explained_before_anything_is_written(change, words):
 
 
 @pytest.mark.parametrize(("name", "shape"), [("mnist", (28, 28)), ("cifar10", (3072,))])
+@pytest.mark.slow
 def test_predict_repeats_a_small_jobs_preprocessing(name, shape):
     samples.write_mnist(Path("data"))
     samples.write_cifar(Path("data"))
@@ -132,6 +134,7 @@ def test_inception_reads_the_same_folders():
 @pytest.mark.parametrize(
     ("name", "size", "mean"), [("vit_h_14", 518, 0.485), ("efficientnet_v2_l", 480, 0.5)]
 )
+@pytest.mark.slow
 def test_pretrained_weights_get_their_own_input(name, size, mean):
     ours = for_model(name, ["a", "b"], None, pretrained=True)
     assert (ours.image_size, ours.mean[0]) == (size, mean)

@@ -71,6 +71,7 @@ def test_cifar10_reports_each_class_and_writes_plain_weights(real_data):
         ("cifar10", {"global_batch": 64, "data": Path("data")}),
     ],
 )
+@pytest.mark.slow
 def test_exact_jobs_have_one_fingerprint(name, options):
     write_mnist(Path("data"))
     write_cifar(Path("data"))
@@ -103,6 +104,7 @@ def test_placing_a_model_changes_its_kernels_and_not_its_numbers():
     assert_close([placed], plain, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_global_batch_that_batch_size_first_gave():
     job("toy", 2, batch_size=32, steps=10, exact=True)
     resumed = job("toy", 3, batch_size=32, steps=20, exact=True)

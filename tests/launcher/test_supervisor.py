@@ -25,6 +25,7 @@ from tests.reference import assert_close
 SLOW = ["-m", "tests.exact_model", "run", "--epochs", 20, "--pause", 0.3, "--hurry", "go"]
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_python_would_run_it():
     Path("folder").mkdir()
     Path("folder/sibling.py").write_text("log = open('unclosed.txt', 'a')")
@@ -45,6 +46,7 @@ def test_a_script_runs_as_python_would_run_it():
     ("number", "status"),
     [(signal.SIGTERM, 143), slow(signal.SIGINT, 130), slow(signal.SIGUSR1, 143)],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_saves_and_exits(number, status):
     job = Running(*under("instep", 2, *SLOW, "--processes", 1))
     job.wait_for("step 2 on")
@@ -72,6 +74,7 @@ def test_a_second_ctrl_c_ends_it_at_once():
     job.finish(130, seconds=5)
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_only_and_a_killed_launcher_leaves_nothing():
     job = Running(*under("instep", 2, *SLOW, "--processes", 2))
     job.wait_for("step 1 on")
@@ -206,6 +209,7 @@ def test_the_current_folder_on_pythonpath_reaches_the_workers():
     ("chosen", "spins"),
     [({}, 1000), slow({"GOMP_SPINCOUNT": "77"}, 77), slow({"OMP_WAIT_POLICY": "passive"}, 0)],
 )
+@pytest.mark.slow
 def test_idle_threads_spin_briefly_unless_the_user_chooses(chosen, spins, tmp_path):
     (tmp_path / "nothing.py").write_text("import torch")
     shown = {"OMP_DISPLAY_ENV": "verbose", **chosen}

@@ -88,7 +88,7 @@ def test_memory_grows_with_the_logarithm_of_the_micro_batches(monkeypatch):
 
         def loss_fn(model, batch):
             seen.append(copies_alive() if len(seen) % 16 == 15 else 0)
-            return cross_entropy(model, batch)
+            return instep.Mean(cross_entropy(model, batch), 1)
 
         gc.collect()
         before = copies_alive()
@@ -96,7 +96,8 @@ def test_memory_grows_with_the_logarithm_of_the_micro_batches(monkeypatch):
         return max(seen) - before
 
     monkeypatch.setenv("INSTEP_SHARED_MEMORY", "0")
-    assert all(2 < copies <= 2 * math.log2(256) for copies in on_all(3, work, exact=True))
+    found = on_all(3, work, exact=True)
+    assert all(2 < copies <= 2 * math.log2(256) for copies in found), found
 
 
 def test_workers_that_compute_differently_are_warned_of(capfd):

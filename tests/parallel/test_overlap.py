@@ -51,6 +51,7 @@ def noted(world, compile=False):
 
 @pytest.mark.parametrize("transport", ["gloo"], indirect=True)
 @pytest.mark.parametrize(("exact", "compile"), [(False, False), (True, False), slow(False, True)])
+@pytest.mark.slow
 def test_in_the_last_pass_and_in_the_order_of_arrival(transport, exact, compile):
     model, results = Deep(), on_all(2, noted, compile, exact=exact)
     expected = plain_loop(model, sgd(model), cross_entropy, in_order(points(14), 7))
@@ -60,6 +61,7 @@ def test_in_the_last_pass_and_in_the_order_of_arrival(transport, exact, compile)
     assert events[: 2 + early] == ["a pass ends"] * 2 + ["sent"] * early
 
 
+@pytest.mark.slow
 def test_exact_mode_keeps_its_bits_on_two_hosts():
     ((alone, _),) = on_all(1, noted, exact=True)
     assert_close([weights for weights, _ in on_hosts("aab", noted, exact=True)], alone, 0)

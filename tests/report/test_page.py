@@ -98,6 +98,7 @@ def test_another_folder_is_refused():
     assert "not a run's folder" in run(*INSTEP, "report", "photos", status=2)
 
 
+@pytest.mark.slow
 def test_huge_values_and_hundreds_of_names_make_a_small_page():
     Path("run").mkdir()
     with open("run/metrics.jsonl", "w") as log:

@@ -97,6 +97,7 @@ def test_a_change_of_mode_is_followed():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.slow
 def test_dropout_and_batch_norm_give_the_bits_of_uncaptured_passes(precision):
     def work(world, folder, epochs, capture):
         exact_model.train(world, folder, epochs, precision=precision, capture=capture)

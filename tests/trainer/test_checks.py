@@ -32,6 +32,7 @@ def make(world, model=None, loader=None, optimizer=None, loss_fn=cross_entropy, 
         (lambda r: {"run_dir": None if r else "run"}, "run_dir: True on worker 0, but False"),
     ],
 )
+@pytest.mark.slow
 def test_workers_that_differ_are_told_in_what(differs, words):
     work = lambda world: make(world, **differs(world.rank))  # noqa: E731
     assert words in error_on(2, work, kind=instep.MismatchError)
@@ -73,6 +74,7 @@ def exact_loader():
         (True, lambda: {"loader": exact_loader(), "sync": instep.AllReduce("bf16")}, "compress"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_work_is_refused_at_the_start(exact, wrong, words):
     assert words in error_on(1, lambda world: make(world, **wrong()), exact=exact)
 
@@ -101,6 +103,7 @@ def test_idle_workers_are_pointed_out(capfd):
         (lambda trainer, batch: list(trainer.loader), "trainer.epochs(n)"),
     ],
 )
+@pytest.mark.slow
 def test_misuse_inside_the_loop_says_what_to_write(misuse, words):
     def work(world):
         trainer = make(world)

@@ -27,6 +27,7 @@ def one(model, batch):
 
 
 @pytest.mark.parametrize("where", ["before the break", "after the break"])
+@pytest.mark.slow
 def test_save_and_log_work_around_a_break(where):
     def work(world):
         trainer = make(world)
@@ -88,6 +89,7 @@ def test_leaving_only_the_inner_loop_skips_batches_and_says_so_once(capfd):
     assert capfd.readouterr().err.count("its other batches are skipped") == 1
 
 
+@pytest.mark.slow
 def test_an_evaluation_ahead_of_the_loop_is_logged_once():
     def work(world, folder, steps):
         trainer = make(world, folder)
@@ -145,6 +147,7 @@ def test_a_dict_is_restored_into_the_objects_that_it_holds():
     assert on_all(2, work) == on_all(2, work) == [([1, 1], [5], {"loss": 2})] * 2
 
 
+@pytest.mark.slow
 def test_layers_that_the_loop_unfroze_and_added_stay_so_after_a_resume():
     def work(world, folder, steps):
         model = mlp()
@@ -196,6 +199,7 @@ def test_evaluation_restores_modes_through_the_layers_own_method():
 @pytest.mark.parametrize(
     ("finishes", "advice"), [(False, "Ask for more epochs"), (True, "finish() has ended it")]
 )
+@pytest.mark.slow
 def test_a_rerun_that_has_nothing_to_train_says_so(finishes, advice, capfd):
     def work(world, epochs):
         train(trainer := make(world), epochs)

@@ -78,6 +78,7 @@ def out_of_sight(optimizer):
 @warm
 @sizes
 @pytest.mark.parametrize("schedule", [warm_up, on_a_plateau, out_of_sight])
+@pytest.mark.slow
 def test_a_scheduler_that_is_not_in_state_is_stopped_before_any_checkpoint(workers, schedule):
     assert "sets the rate is not in `state`" in refusal(workers, "run", 3, schedule, saved=False)
     assert not Path("run/checkpoints").exists()

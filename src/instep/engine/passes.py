@@ -128,6 +128,8 @@ class OpenPass:
         finally:
             to_compare = [n for hook in self._this.hooks for n in hook.end_micro_batches()]
             self._parts.forked_rng.__exit__()
+            # Otherwise a cycle would keep the batch and the graph until the next collection.
+            self._values, self.micro_batches = {}, iter(())
         # After a mismatch the others are in another call, and would not join the reduction.
         if error is None or (isinstance(error, Exception) and type(error) is not MismatchError):
             self.close(error, hash(tuple(to_compare)))

@@ -65,6 +65,7 @@ def test_packing_cuts_the_joined_documents(texts, length):
 
 
 @given(st.lists(documents, min_size=1, max_size=3), st.lists(st.integers(1, 40), max_size=6))
+@pytest.mark.slow
 def test_a_lane_goes_on_from_any_position(files, counts):
     def make():
         names = list(map(str, range(len(files))))

@@ -33,6 +33,7 @@ def whole(tmp_path_factory):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
+@pytest.mark.slow
 def test_any_number_of_shards_has_the_whole_models_fingerprint_and_log(workers, whole):
     assert trained(workers, "run") == whole()
     model = transformer.Transformer()
@@ -40,6 +41,7 @@ def test_any_number_of_shards_has_the_whole_models_fingerprint_and_log(workers, 
     assert instep.fingerprint(model) == whole()[0]
 
 
+@pytest.mark.slow
 def test_also_over_gloo(whole, monkeypatch):
     monkeypatch.setenv("INSTEP_SHARED_MEMORY", "0")
     assert trained(3, "run") == whole()
@@ -54,6 +56,7 @@ def test_also_over_gloo(whole, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_units_do_not_matter(layout, whole):
     assert trained(3, "run", layout=layout) == whole()
 
@@ -68,6 +71,7 @@ def test_the_units_do_not_matter(layout, whole):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_mixed_precision_and_activation_checkpointing(option, whole):
     assert trained(2, "run", **option) == whole(**option)
 
@@ -76,6 +80,7 @@ def test_mixed_precision_and_activation_checkpointing(option, whole):
     ("first", "second"),
     [((2, ()), (3, ())), ((3, ()), (2, None)), ((2, None), (3, ())), slow((5, ()), (1, ()))],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_at_another_size_and_layout(first, second, whole):
     def die(trainer):
         if trainer.steps == 6 and trainer.world.rank == 1:

@@ -49,6 +49,7 @@ def trained(world, name, sharded, run_dir=None, epochs=2):
 
 
 @pytest.mark.parametrize("name", [name if "and" in name else slow(name) for name in OPTIMIZERS])
+@pytest.mark.slow
 def test_sharded_they_have_the_unsharded_bits_also_over_a_resume(name):
     ((bits, weights),) = on_all(1, trained, name, False, exact=True)
     on_all(2, trained, name, True, "run", 1, exact=True)

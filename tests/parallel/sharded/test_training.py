@@ -55,6 +55,7 @@ def assert_as_plain(workers, make_model, units, loss_fn=cross_entropy, optimizer
 
 
 @sizes
+@pytest.mark.slow
 def test_a_transformer_with_clipping_has_the_plain_loops_weights(workers, transport):
     def make_model():
         torch.manual_seed(0)
@@ -168,6 +169,7 @@ def test_buffers_and_unfreezing_are_as_for_a_whole_model():
     assert_close(on_all(3, work, True, exact=True), on_all(1, work, False, exact=True)[0], 0)
 
 
+@pytest.mark.slow
 def test_two_optimizers_and_a_sharded_teacher_whose_average_is_saved():
     def work(world, epochs, shards, folder):
         model, teacher = mlp(), mlp(1).requires_grad_(False)
