@@ -72,7 +72,14 @@ def _wait():
 
 def _run(operator, *args, **kwargs):
     """Any operator, through its CPU kernel."""
-    given, is_indexing = {}, "index" in operator.__name__ and "select" not in operator.__name__
+    try:
+        return _run_on_aliases(given := {}, operator, args, kwargs)
+    finally:
+        given.clear()  # A cycle of closures has it, and would keep the tensors and their graph.
+
+
+def _run_on_aliases(given, operator, args, kwargs):
+    is_indexing = "index" in operator.__name__ and "select" not in operator.__name__
 
     def unwrap(value, is_index=False):
         if isinstance(value, list | tuple):
@@ -136,7 +143,7 @@ class Event:
     def __init__(self, enable_timing=False):
         self.time = 0.0
 
-    def record(self):
+    def record(self, stream=None):
         self.time = time.perf_counter()
 
     def query(self):
@@ -152,10 +159,25 @@ class Event:
         return (later.time - self.time) * 1e3
 
 
+class Stream:
+    def __init__(self, *_, **__):
+        pass
+
+    def wait_stream(self, _):
+        pass
+
+    wait_event = wait_stream
+
+    def record_event(self):
+        (event := Event()).record()
+        return event
+
+
 class _Module:
     """What `torch.cuda` is to a GPU."""
 
     Event = Event
+    Stream = current_stream = Stream
     manual_seed = manual_seed_all = staticmethod(_generator.manual_seed)
 
     def __init__(self, shared):
@@ -189,11 +211,6 @@ class _Module:
 
     def mem_get_info(self, device):
         return 1 << 30, 1 << 30
-
-    def Stream(self, *_, **__):
-        return SimpleNamespace(wait_stream=lambda _: None)
-
-    current_stream = Stream
 
     def stream(self, _):
         return nullcontext()
@@ -244,8 +261,20 @@ def install(shared=False):
     for name in (*_NARROW, *_WIDE):
         kernel = partial(_autocast, getattr(_ATEN, name).default, name in _NARROW)
         aten.impl(name, kernel, f"Autocast{_KEY}")
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    # Memory from DLPack cannot be resized, so a sharded model's gathered parameters keep theirs.
+    _fsdp_param.free_storage = _fsdp_param.alloc_storage = lambda _: None
     dist.Backend.register_backend(f"{NAME}_ccl", _gloo, devices=[NAME, "cpu"])
     with warnings.catch_warnings(action="ignore"):
-        for name in ("allreduce_", "_allgather_base_", "allgather_", "broadcast_", "send", "recv_"):
+        for name in (
+            "allreduce_",
+            "_allgather_base_",
+            "allgather_",
+            "broadcast_",
+            "send",
+            "recv_",
+            "_reduce_scatter_base_",
+        ):
             operator = getattr(torch.ops.c10d, name).default
             c10d.impl(name, partial(_collective, operator), _KEY, allow_override=True)

@@ -51,6 +51,21 @@ def test_cuda_graphs_of_convolutions_that_cudnn_tunes(capfd):
 
 
 @needs_a_gpu
+def test_cuda_graphs_of_fp32_attention(capfd):
+    def loss_fn(model, batch):
+        return model(batch[0]).square()[..., 0].mean()
+
+    def work(world, capture):
+        model = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).to(world.device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = instep.Loader(TensorDataset(torch.randn(32, 8, 16)), 4)
+        return train(instep.Trainer(world, model, optimizer, loss_fn, loader, capture=capture))
+
+    assert_close(on_all(1, work, True), on_all(1, work, False)[0], 1e-5)
+    assert "not captured" not in capfd.readouterr().err
+
+
+@needs_a_gpu
 def test_a_pass_with_a_literal_runs_without_a_graph(capfd):
     def loss_fn(model, batch):
         return cross_entropy(model, batch) * torch.tensor(2.0, device=batch[0].device)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 import instep
@@ -138,12 +139,13 @@ def test_transfers_between_devices_use_the_same_memory_again():
     def work(world):
         channel, like, taken = world.group.channel(), torch.zeros(5, device=world.device), []
         for turn in range(3):
-            channel.scatter(
+            channel.start_scatter(
                 like,
                 [0, 1],
                 lambda outbox, _, value=10 * turn + world.rank: outbox.fill_(value),
                 lambda parts, _: taken.append((parts, [part[0].item() for part in parts])),
             )
+        channel.wait()
         places = {part.data_ptr() for parts, _ in taken for part in parts}
         return [values for _, values in taken], channel.name == "gloo" or len(places) == 2
 
@@ -226,7 +228,7 @@ def test_exact_mode_resumes_at_another_size(precision, shared_device):
     assert outcome("broken") == outcome("whole")
 
 
-@needs_a_gpu
+@pytest.mark.slow
 def test_a_sharded_model_has_the_whole_models_bits_over_a_resume():
     def work(world, folder, epochs, layout):
         transformer.train(world, folder, epochs, layout=layout, checkpoint_every=2)
@@ -235,6 +237,21 @@ def test_a_sharded_model_has_the_whole_models_bits_over_a_resume():
     on_all(1, work, "sharded", 1, (), exact=True)
     on_all(2, work, "sharded", 2, (), exact=True)
     assert outcome("sharded") == outcome("whole")
+
+
+def test_a_sharded_model_uses_the_backends_reduce_scatter_also_with_an_idle_worker():
+    def work(world):
+        model = instep.shard(world, mlp().to(world.device), nn.Linear)
+        loader = instep.Loader(points(23), 6, micro_batch=2)
+        trainer = instep.Trainer(world, model, adamw(model), cross_entropy, loader)
+        with mock.patch("torch.distributed.batch_isend_irecv", side_effect=AssertionError):
+            for batch in trainer.batches(8):
+                trainer.step(batch)
+        trainer.export("weights.safetensors")
+
+    on_all(2, work)
+    plain = plain_loop(model := mlp(), adamw(model), cross_entropy, in_order(points(23), 6, 2))
+    assert_close([load_file("weights.safetensors")], plain, 1e-7)
 
 
 def test_compressed_rounds_agree():

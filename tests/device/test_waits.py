@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 import instep
@@ -112,6 +113,54 @@ def test_a_usual_step_makes_no_wait_and_skips_as_the_cpu_does(workers, fused, ex
     assert shares_a_gpu or all(
         {1, 16} <= set(waits) <= {*range(1, 9), 16} for _, _, waits in results
     ), results[0][2]
+
+
+def contrast(model, rows):
+    counted = rows[1] >= 0
+    return instep.Mean(F.cross_entropy(rows[0] - rows[0].mean(0), rows[1]), counted.sum())
+
+
+def in_a_mode(world, mode):
+    """Step 12 has a NaN, or under fp16 overflows."""
+    model, data, waits = mlp().to(world.device), points(120), []
+    options, loss_fn = {"on_nonfinite": "skip"}, cross_entropy
+    if mode == "fp16":
+        model, options = model.float(), {"precision": "fp16"}
+        data.tensors = data.tensors[0].float(), data.tensors[1]
+
+        def loss_fn(model, batch):
+            return cross_entropy(model, batch) * (100 if engine.steps == 11 else 1)
+    else:
+        data.tensors[0][11 * 8] = torch.nan
+    if mode == "GlobalLoss":
+        loss_fn = instep.GlobalLoss(lambda model, batch: (model(batch[0]), batch[1]), contrast)
+    if mode == "sharded":
+        instep.shard(world, model, nn.Linear)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=mode == "fp16")
+    loader = instep.Loader(data, 8, micro_batch=2)
+    trainer = instep.Trainer(world, model, optimizer, loss_fn, loader, progress=False, **options)
+    engine, batches = trainer.engine, trainer.batches(15)
+    for _ in range(15):
+        with noting_waits(waits) if world.device.type != "cpu" else nullcontext():
+            trainer.backward(next(batches))
+            trainer.clip_grad_norm(0.5)
+            trainer.update()
+    list(batches)
+    trainer.export("weights.safetensors")
+    scale = engine.state_dict()["shared"]["precision"]["scale"]
+    return load_file("weights.safetensors"), scale, [each for step in waits[8:] for each in step]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("mode", ["fp16", "GlobalLoss", "sharded"])
+def test_no_mode_makes_the_host_wait(workers, mode, monkeypatch):
+    weights, scale, waits = on_all(workers, in_a_mode, mode)[0]
+    shares_a_gpu = devices.is_real() and workers > torch.accelerator.device_count()
+    monkeypatch.delenv(devices.VARIABLE)
+    ((expected, expected_scale, _),) = on_all(1, in_a_mode, mode, device="cpu")
+    assert_close([weights], expected, 2e-3 if mode == "fp16" else 1e-7)
+    assert scale == expected_scale and (1 < scale < 2**16) == (mode == "fp16")
+    assert shares_a_gpu or not waits
 
 
 def test_a_wait_would_be_counted():

@@ -66,9 +66,11 @@ def test_the_loss_scale_is_shared_and_survives_a_resume():
 
 def test_the_scale_grows_after_clean_steps_and_is_not_blamed_for_ever():
     precision = Precision("fp16", torch.device("cpu"))
-    assert [precision.update_scale(True) for _ in range(17)] == [True] * 16 + [False]
+    blamed = [precision.update_scale(0.0, False, 1).value() for _ in range(17)]
+    assert blamed == [True] * 16 + [False]
     for _ in range(2000):
-        precision.update_scale(False)
+        assert precision.scale == 1
+        precision.update_scale(0.0, True, 1)
     assert precision.scale == 2
 
 

@@ -111,8 +111,7 @@ def _copy(held: Sequence[Rows], staging: Staging) -> None:
         assert data is not None
         key = data.data_ptr(), rows.type, data.stride(), data.is_conj(), data.is_neg()
         same.setdefault(key, (data, []))[1].append(rows)
-    copies = staging.tensors([TensorType.of(data) for data, _ in same.values()])
-    for (data, users), copy in zip(same.values(), copies, strict=True):
-        copy.copy_(data)
+    copies = staging.copies([data for data, _ in same.values()])
+    for (_, users), copy in zip(same.values(), copies, strict=True):
         for rows in users:
             rows.data = copy

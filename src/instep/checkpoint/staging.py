@@ -5,9 +5,11 @@ import mmap
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 
+from instep.device import Mark, pins_memory
 from instep.storage.tensor_files import TensorType
 from instep.topology.hardware import LINUX
 
@@ -19,27 +21,40 @@ _LEAST_TO_KEEP = 16 << 20
 class Staging:
     """Getting new pages takes several times as long as the copy, so they are got ahead and kept.
 
-    Between two saves the kernel may take them back if it runs short.
+    Between two saves the kernel may take them back if it runs short. Beside a GPU they are pinned
+    and torch keeps them, and the loop does not wait for the copies.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_pinned = device, pins_memory(device)
         self._memory: mmap.mmap | None = None
         self._filling: threading.Thread | None = None
 
     def prepare(self, size: int) -> None:
         """Get about that much in the background."""
-        if size >= _LEAST_TO_KEEP and self._memory is None:
+        if size >= _LEAST_TO_KEEP and self._memory is None and not self._is_pinned:
             self._memory = _new_memory(size)
             self._filling = threading.Thread(target=_touch, args=[self._memory, size], daemon=True)
             self._filling.start()
 
-    def tensors(self, types: Sequence[TensorType]) -> list[torch.Tensor]:
-        """They are valid until `finish`."""
+    def copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """They are valid from `wait` until `finish`."""
+        places = self._places(list(map(TensorType.of, tensors)))
+        for place, tensor in zip(places, tensors, strict=True):
+            place.copy_(tensor, non_blocking=self._is_pinned)
+        self._copied = Mark(self._device)
+        return places
+
+    def wait(self) -> None:
+        self._copied.wait()
+
+    def _places(self, types: Sequence[TensorType]) -> list[torch.Tensor]:
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in types]
         if self._filling:
             self._filling.join()
-        if sum(sizes) < _LEAST_TO_KEEP:
-            return [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in types]
+        if self._is_pinned or sum(sizes) < _LEAST_TO_KEEP:
+            empty = partial(torch.empty, device="cpu", pin_memory=self._is_pinned)
+            return [empty(each.shape, dtype=each.dtype) for each in types]
         if self._memory is None or len(self._memory) < sum(sizes):
             self._memory = _new_memory(sum(sizes))
         parts = torch.frombuffer(self._memory, dtype=torch.uint8, count=sum(sizes)).split(sizes)

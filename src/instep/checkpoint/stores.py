@@ -88,7 +88,7 @@ class FolderStore:
         self._catalog = Catalog(folder.files)
         self._writer = Writer(world.group.for_background(), folder, self._catalog, keep)
         self._job: background.BackgroundJob | None = None
-        self._serial, self.seconds_writing, self._staging = 0, 0.0, Staging()
+        self._serial, self.seconds_writing, self._staging = 0, 0.0, Staging(world.device)
 
     @property
     def is_writing(self) -> bool:
@@ -141,7 +141,7 @@ class FolderStore:
         )
         write = partial(self._writer.write, draft, *names)
         if not wait:
-            self._job = background.BackgroundJob(write, self._staging.finish)
+            self._job = background.BackgroundJob(self._staging.wait, write, self._staging.finish)
             return
         self._staging.release()  # Nothing was copied, since the caller waits.
         with world.group.calls("checkpoint", unlimited=True):

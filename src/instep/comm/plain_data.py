@@ -31,7 +31,12 @@ _HARMLESS = {
     "datetime": {"datetime", "timedelta", "timezone"},
     "fractions": {"Fraction"},
     "torch": {"Size", "device"},
-    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
+    "torch._utils": {
+        "_rebuild_meta_tensor_no_storage",
+        "_rebuild_parameter",
+        "_rebuild_tensor_v2",
+        "_rebuild_tensor_v3",
+    },
     "torch.storage": {"UntypedStorage"},
     __name__: {"_load_array", "_load_tensor"},
 }

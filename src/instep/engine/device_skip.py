@@ -9,6 +9,7 @@ from torch import optim
 
 from instep.device import Readback
 from instep.parallel.deferred import DeferredWork
+from instep.tensors import shards
 from instep.tensors.weights import FUSABLE
 
 
@@ -61,7 +62,8 @@ class DeviceSkip:
         on_host = []
         for holder, key, value in before:
             if isinstance(value, torch.Tensor) and not value.is_cpu:
-                torch.where(applies, holder[key], value, out=holder[key])
+                now = shards.local(holder[key])
+                torch.where(applies, now, shards.local(value), out=now)
             elif _has_changed(holder[key], value):
                 on_host.append((holder, key, value))
         # Such as Adam's count of steps, which nothing reads before the next update.

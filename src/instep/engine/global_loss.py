@@ -1,7 +1,8 @@
 """`GlobalLoss`, and gathering the rows that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from instep.comm.collectives import failures
 from instep.comm.collectives.group import Group
 from instep.errors import UsageError
 from instep.tensors import nested
+
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +54,48 @@ class GlobalLoss:
 def gather_rows(
     group: Group, call: str, mine: Sequence[tuple[int, Any]] | Exception, device: torch.device
 ) -> list[tuple[int, Any]]:
-    """All workers' numbered rows in order, each tensor a new leaf. One's error is raised on all."""
-    if isinstance(mine, Exception):
-        by_worker = failures.gather_or_raise(group, call, None, mine)
-    else:
-        own = [(n, nested.map_tensors(rows, own_copy)) for n, rows in mine]
-        by_worker = failures.gather_or_raise(group, call, own, None)
-    ordered = sorted((each for theirs in by_worker for each in theirs), key=lambda each: each[0])
-    return [(n, nested.map_tensors(rows, lambda value: value.to(device))) for n, rows in ordered]
+    """All workers' numbered rows in order, each tensor a new leaf. One's error is raised on all.
+
+    The hosts exchange only the shapes of what is on a device, so that none waits for its own.
+    That arrives on this worker's device, and all else on `device`.
+    """
+    error, own = (mine, []) if isinstance(mine, Exception) else (None, list(mine))
+    outlines = failures.gather_or_raise(group, call, nested.map_tensors(own, _outline), error)
+    held = [[each for each in nested.tensors(theirs) if each.is_meta] for theirs in outlines]
+    arrived: list[torch.Tensor] = []
+    if any(held):
+        length = max(sum(map(_room, theirs)) for theirs in held)
+        everyones = torch.empty(
+            group.size, length, dtype=torch.uint8, device=group.transport.device
+        )
+        sent, tensors = everyones.new_empty(length), list(filter(_stays, nested.tensors(own)))
+        for place, tensor in zip(_places(sent, tensors), tensors, strict=True):
+            place.copy_(tensor.detach())
+        with group.calls(call, shared=False):
+            group.channel().all_gather(sent, everyones.view(-1))
+        arrived = [place for pair in zip(everyones, held, strict=True) for place in _places(*pair)]
+    places = iter(arrived)
+    filled = nested.map_tensors(
+        outlines, lambda t: next(places).clone() if getattr(t, "is_meta", False) else t.to(device)
+    )
+    return sorted((each for theirs in filled for each in theirs), key=lambda each: each[0])
+
+
+def _stays(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu and value.layout is torch.strided
+
+
+def _outline(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if _stays(value) else own_copy(value)
+
+
+def _room(tensor: torch.Tensor) -> int:
+    return (tensor.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+
+
+def _places(memory: torch.Tensor, like: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for start, each in zip(accumulate(map(_room, like), initial=0), like, strict=False):
+        yield memory[start : start + each.nbytes].view(each.dtype).view(each.shape)
 
 
 def own_copy(value: Any) -> Any:

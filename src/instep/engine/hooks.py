@@ -22,7 +22,7 @@ class Pass:
     #: None where the loop runs the model itself.
     loss_fn: LossFunction | None
     #: The loss's total is multiplied by `scale` and divided by `divisor`. A `Sum` is not divided.
-    scale: float
+    scale: float | torch.Tensor
     divisor: int
     #: The number of the replica's first micro-batch. It may be None on the other workers.
     first: int | None

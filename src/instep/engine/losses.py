@@ -1,6 +1,5 @@
 """The loss seam: from one micro-batch to its gradient, eagerly, compiled or replayed."""
 
-import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -118,9 +117,7 @@ class ReplayedLoss(EagerLoss):
         # What a replay holds as constants.
         kind = this.loss_fn, this.divisor, micro_batch.samples
         seed, run = partial(this.enter, micro_batch), partial(self._differentiate, micro_batch)
-        values, gradients = self._replayer.run(
-            kind, this.scale, loaded(micro_batch.data), seed, run
-        )
+        values, gradients = self._replayer.run(kind, loaded(micro_batch.data), seed, run)
         values = {key: (mean, means.on_host(key, count)) for key, (mean, count) in values.items()}
         into.add_gradients(gradients, empty=LOSS in values and values[LOSS][1] == 0)
         return values
@@ -233,6 +230,4 @@ def trial_pass(loss_fn: LossFunction, model: nn.Module, precision: Precision, da
 def as_scalar(weight: means.Count, like: torch.Tensor) -> torch.Tensor:
     if isinstance(weight, torch.Tensor):
         return weight.to(like.dtype)
-    if like.dtype == torch.float16 and weight > torch.finfo(like.dtype).max:
-        weight = math.inf  # The loss scale then backs off. On a GPU the number would raise.
     return torch.scalar_tensor(weight, dtype=like.dtype, device=like.device)

@@ -16,7 +16,7 @@ class Weights(NamedTuple):
     of_sum: float
     #: What a `Sum` counts for.
     samples: float
-    loss_scale: float
+    loss_scale: float | torch.Tensor
 
 
 class HostOutcome:
@@ -29,13 +29,13 @@ class HostOutcome:
             raise UsageError(
                 "loss_fn returned a Sum for some micro-batches only. Return it for all."
             )
-        loss, scale = 0.0, 1.0
+        loss, scale, loss_scale = 0.0, 1.0, float(weights.loss_scale)
         if is_summed:
-            loss, count, scale = summed, weights.samples, weights.of_sum / weights.loss_scale
+            loss, count, scale = summed, weights.samples, weights.of_sum / loss_scale
         elif count:
-            loss, scale = total / count, weights.of_mean / (count * weights.loss_scale)
+            loss, scale = total / count, weights.of_mean / (count * loss_scale)
         self.sums, self.loss, self.count, self.scale = sums, loss, count, scale
-        self.weights = weights
+        self.weights, self.gradient_is_finite = weights, sums.gradient_is_finite
         self.finite = self.applies = math.isfinite(loss) and sums.gradient_is_finite
         self.may_have_gradient = bool(count)
 
@@ -44,7 +44,7 @@ class HostOutcome:
 
 
 class DeviceOutcome:
-    """The same as tensors, with the roundings that the host would make. It has no loss scale."""
+    """The same as tensors, with the roundings that the host would make."""
 
     may_have_gradient = True
 
@@ -58,9 +58,16 @@ class DeviceOutcome:
             summed, times = means.widened(sums.losses[means.SUMMED_LOSS])
             loss = torch.where(times > 0, summed, loss)
             scale = torch.where(times > 0, weights.of_sum, scale)
+            count = torch.where(times > 0, weights.samples, count)
             counts |= times > 0
-        self.sums, self.weights, self.loss, self.scale = sums, weights, loss, scale
-        self.finite = loss.isfinite() & sums.check.isfinite()
+        self.sums, self.weights, self.loss, self.scale = (
+            sums,
+            weights,
+            loss,
+            scale / weights.loss_scale,
+        )
+        self.count, self.gradient_is_finite = count, sums.check.isfinite()
+        self.finite = loss.isfinite() & self.gradient_is_finite
         self.applies = self.finite & counts
 
     def loss_as(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -74,7 +74,11 @@ class Parts:
         self.precision = Precision(options.precision, world.device)
         self.replica = Replica(model, optimizers, options.buffers)
         self.strategy = make_strategy(
-            world, self.replica, lambda sums: self.reporter.add_sums(sums), options.sync
+            world,
+            self.replica,
+            lambda sums: self.reporter.add_sums(sums),
+            options.sync,
+            options.precision,
         )
         self.position = Position(self.strategy, len(optimizers))
         skips = options.on_nonfinite == "skip"

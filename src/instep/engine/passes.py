@@ -63,7 +63,7 @@ class OpenPass:
         `function` does that for the current micro-batch, and returns the loss. Gradients and
         losses are added over the micro-batches, as for a `Sum`.
         """
-        if self._this.scale != 1:
+        if self._parts.precision.name == "fp16":
             raise UsageError('With precision="fp16" the engine must run the backward pass itself.')
         returned: list[torch.Tensor] = []
         self._into.collect(lambda: returned.append(function()), False)
@@ -142,9 +142,11 @@ class OpenPass:
         """
         parts, this = self._parts, self._this
         group, listener = parts.strategy.group, parts.position.listener
+        can_skip = partial(parts.optimizers.can_skip_on_device, self._choice)
         with stage("reduce"), group.call("step"), self._deadline_after(error):
-            # The next pass's loss scale follows from this one's gradient.
-            reads_now = parts.precision.name == "fp16" or this.buffers.needs_the_host
+            # fp16 overflows now and then, and that update must not be made.
+            must_skip = parts.precision.name == "fp16" and not can_skip()
+            reads_now = must_skip or this.buffers.needs_the_host
             requests = listener.requests() | HAS_CARRIED * parts.carried.is_used
             end = PassEnd(this.id, requests, checksum, error is not None, reads_now)
             reduced = self._setup.reducer.reduce(end)
@@ -162,7 +164,6 @@ class OpenPass:
             raise error
         if outcome.may_have_gradient:
             self._setup.reducer.set_gradients(outcome.scale)
-        can_skip = partial(parts.optimizers.can_skip_on_device, self._choice)
         parts.optimizers.gradient_ready(self._choice, outcome.applies)
         parts.reporter.report(outcome, this.id, parts.position.current_step, can_skip)
         parts.position.count_pass()

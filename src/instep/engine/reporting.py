@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from instep.base.means import Sums
+from instep.device import Readback
 from instep.engine.hooks import Pass
 from instep.engine.outcome import DeviceOutcome, HostOutcome, Outcome, Weights
 from instep.engine.position import Position
@@ -45,8 +46,11 @@ class Reporter:
         self, outcome: Outcome, pass_id: PassId, step: int, can_skip: Callable[[], bool]
     ) -> None:
         """`can_skip` tells whether a device skips by itself an update that must not be made."""
+        was_scaled = self._precision.update_scale(
+            outcome.loss, outcome.gradient_is_finite, outcome.count / outcome.weights.of_mean
+        )
         if isinstance(outcome, HostOutcome):
-            self._check_finite(outcome, pass_id, step, "no update was made")
+            self._check_finite(outcome, was_scaled, pass_id, step, "no update was made")
             self._position.listener.on_pass(step, pass_id)
             self._record(outcome, pass_id, step)
             return
@@ -54,7 +58,8 @@ class Reporter:
         if not self._strategy.group.singleton:
             self._world.group.calls.queued = outcome.sums.computed, outcome.sums.exchanged
         pending = outcome.sums._replace(losses={}, check=_NO_TENSOR)  # They hold the flat buffer.
-        late = partial(self._report_late, pending, outcome.weights, pass_id, step, can_skip())
+        weights = outcome.weights._replace(loss_scale=1.0)  # The gradient has been unscaled.
+        late = partial(self._report_late, pending, weights, was_scaled, pass_id, step, can_skip())
         self._strategy.deferred.add(late)
 
     def report_failed(self, pass_id: PassId, step: int) -> None:
@@ -67,7 +72,13 @@ class Reporter:
         self._position.listener.on_sums(sums)
 
     def _report_late(
-        self, pending: PendingSums, weights: Weights, pass_id: PassId, step: int, was_skipped: bool
+        self,
+        pending: PendingSums,
+        weights: Weights,
+        was_scaled: Readback | None,
+        pass_id: PassId,
+        step: int,
+        was_skipped: bool,
     ) -> None:
         group = self._strategy.group
         with group.calls("step", shared=False):
@@ -78,7 +89,8 @@ class Reporter:
         self._record(outcome, pass_id, step)
         made = "its update is in the weights, and in no checkpoint"
         made = "no update was made" if was_skipped else made
-        self._check_finite(outcome, pass_id, step, f"{made}. A GPU reports that a step later")
+        late = f"{made}. A GPU reports that a step later"
+        self._check_finite(outcome, was_scaled, pass_id, step, late)
         if not outcome.count and not was_skipped:
             raise NonFiniteError(
                 f"Step {step} had nothing to average, which a GPU reports a step later, so the "
@@ -91,14 +103,17 @@ class Reporter:
         self._position.listener.on_outcome(step, pass_id, outcome.loss, count, ok)
         self._strategy.end_pass(outcome.sums.values, count if ok else 0)
 
-    def _check_finite(self, outcome: HostOutcome, pass_id: PassId, step: int, then: str) -> None:
-        what, gradient_is_finite = "loss", outcome.sums.gradient_is_finite
-        if math.isfinite(outcome.loss):
-            what = "gradient"
-            count_per_sample = outcome.count / outcome.weights.of_mean
-            was_scaled = self._precision.update_scale(not gradient_is_finite, count_per_sample)
-            if gradient_is_finite or was_scaled:
-                return
+    def _check_finite(
+        self,
+        outcome: HostOutcome,
+        was_scaled: Readback | None,
+        pass_id: PassId,
+        step: int,
+        then: str,
+    ) -> None:
+        if outcome.finite or (was_scaled and was_scaled.value()):
+            return
+        what = "gradient" if math.isfinite(outcome.loss) else "loss"
         if not self._skips_nonfinite:
             place = f" (epoch {pass_id.epoch}, batch {pass_id.batch})" * (pass_id.epoch >= 0)
             hint = " If a micro-batch can have nothing to average, return Mean(loss, count)."

@@ -20,7 +20,6 @@ class Replayer(Protocol):
     def run(
         self,
         kind: Hashable,
-        scale: float,
         data: Any,
         seed: Callable[[], None],
         run: Callable[[], Any],

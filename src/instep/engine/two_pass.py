@@ -17,7 +17,7 @@ from instep.engine.losses import Trained
 from instep.engine.precision import Precision
 from instep.errors import UsageError
 from instep.internals import stage
-from instep.parallel.reducer import Accumulator
+from instep.parallel.reducer import Accumulator, Empty
 from instep.tensors import nested
 from instep.world import World
 
@@ -49,6 +49,7 @@ class TwoPassLoss:
         rows = gather_rows(self._group, "step", mine, self._world.device)
         self._values: means.Values = {}
         self._parameter_gradients: Any = ()
+        self._empty: Empty = False
         if rows:
             self._differentiate(rows)
 
@@ -95,7 +96,8 @@ class TwoPassLoss:
             own = [each.number for each in this.batch.micro_batches if each.samples]
             wanted = [*(leaf for number in own for leaf in leaves[number]), *parameters]
             found: Any = [None] * len(wanted)
-            if loss.requires_grad and count:
+            self._empty = count == 0
+            if loss.requires_grad and self._empty is not True:
                 weight = losses.as_scalar(count * (this.scale / this.divisor), loss)
                 found = torch.autograd.grad(loss, wanted, weight, allow_unused=True)
         gradients = iter(found)
@@ -106,7 +108,7 @@ class TwoPassLoss:
         # The loss, and the gradient of a parameter that it uses itself, count once.
         is_first = micro_batch.number == self._pass.first
         if is_first:
-            into.add_gradients(self._parameter_gradients, empty=False)
+            into.add_gradients(self._parameter_gradients, self._empty)
         if micro_batch.samples:
             if (rows := self._kept) is None:
                 rows = self._forward(micro_batch)
@@ -119,7 +121,7 @@ class TwoPassLoss:
                 outputs, gradients = zip(*used, strict=True)
                 backward = partial(torch.autograd.backward, outputs, gradients, inputs=inputs)
                 with stage("backward"):
-                    into.collect(backward, empty=False)
+                    into.collect(backward, self._empty)
             self._kept = None
         return self._values if is_first else {}
 

@@ -10,7 +10,7 @@ from instep.world import World
 
 
 def make_strategy(
-    world: World, replica: Replica, on_sums: OnSums, sync: AllReduce | DiLoCo
+    world: World, replica: Replica, on_sums: OnSums, sync: AllReduce | DiLoCo, precision: str
 ) -> Strategy:
     if isinstance(sync, DiLoCo):
         return LocalSgdStrategy(world, replica, on_sums, sync)
@@ -18,5 +18,5 @@ def make_strategy(
         # Imported here, since FSDP2 would slow the start of every other run.
         from instep.parallel.sharded.strategy import ShardedStrategy
 
-        return ShardedStrategy(world, replica, on_sums, sync)
+        return ShardedStrategy(world, replica, on_sums, sync, precision)
     return AllReduceStrategy(world, replica, on_sums, sync)

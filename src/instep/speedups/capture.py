@@ -37,19 +37,15 @@ class Capture:
     def __init__(self, world: World, model: torch.nn.Module) -> None:
         self._world, self._modules = world, list(model.modules())
         self._shapes: dict[Hashable, _Shape] = {}
-        self._scale, self._has_noted = 1.0, False
+        self._has_noted = False
 
     def run(
         self,
         kind: Hashable,
-        scale: float,
         data: Any,
         seed: Callable[[], None],
         run: Callable[[], Result],
     ) -> Result:
-        if self._scale != scale:  # The tapes hold fp16's loss scale as a constant.
-            self._scale = scale
-            self._shapes.clear()
         inputs, structure = nested.flatten(data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
             return self._run_eagerly("a batch holds more than tensors", seed, run)

@@ -104,6 +104,9 @@ class Tape(TorchDispatchMode):
             return None
         if _waits_for_the_device(operator, args):
             return f"reads a tensor's values ({operator})"
+        # fp32 attention keeps its seed on the CPU, but on the device while a graph is captured.
+        if "attention" in operator.__name__ or operator is _ATEN.detach.default:
+            return None
         # A CUDA graph repeats only the device's work. A literal is copied there from the host.
         leaves, _ = nested.flatten((args, kwargs, result))
         if operator is _ATEN.lift_fresh.default or any(

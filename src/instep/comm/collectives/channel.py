@@ -44,10 +44,19 @@ class Channel(Protocol):
     def all_gather(self, mine: torch.Tensor, out: torch.Tensor | None) -> None:
         """Put every member's tensor into `out`, in order. A member with None only sends."""
 
-    def scatter(
-        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    def start_scatter(
+        self,
+        like: torch.Tensor,
+        senders: Sequence[int],
+        fill: Fill | None,
+        take: Take,
+        adds: bool = False,
     ) -> None:
-        """Each of `senders` gives every member a tensor such as `like`, a slice at a time."""
+        """Each of `senders` gives every member a tensor such as `like`, a slice at a time.
+
+        With `adds`, the channel may hand `take` the senders' sum as one part. The next of these
+        calls completes it, or `wait`.
+        """
 
 
 class LocalChannel:
@@ -72,8 +81,13 @@ class LocalChannel:
         if out is not None:
             out.copy_(mine)
 
-    def scatter(
-        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    def start_scatter(
+        self,
+        like: torch.Tensor,
+        senders: Sequence[int],
+        fill: Fill | None,
+        take: Take,
+        adds: bool = False,
     ) -> None:
         assert fill is not None
         outbox = like.new_empty(1, min(len(like), _SLICE_BYTES // like.itemsize))

@@ -201,11 +201,16 @@ class HostChannel:
             if into is not None:
                 into[:, start : start + _SLOT_BYTES] = slots
 
-    def scatter(
-        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    def start_scatter(
+        self,
+        like: torch.Tensor,
+        senders: Sequence[int],
+        fill: Fill | None,
+        take: Take,
+        adds: bool = False,
     ) -> None:
         if self._hosts:
-            self._hosts.network.scatter(like, senders, fill, take)
+            self._hosts.network.start_scatter(like, senders, fill, take)
             return
         room = _SLOT_BYTES // like.itemsize // self._size
         for start in range(0, len(like), room):

@@ -16,17 +16,19 @@ from instep.comm.collectives.brackets import (
 )
 from instep.comm.collectives.channel import Fill, Take, Tensors
 from instep.comm.collectives.links import DeviceLinks, Links, Transfer
-from instep.comm.collectives.queues import WorkQueue
+from instep.comm.collectives.queues import Work, WorkQueue
 
 # The elements of a tensor that are moved at a time, which bounds the spare memory.
 _CHUNK = 1 << 22
+# The same for a backend's reduce-scatter, over all members.
+_BACKEND_CHUNK = 1 << 26
 _TAGS = 2**31
 
 
 class NetworkChannel:
     """A sum or a gather connects a member with logarithmically few others.
 
-    Sums go through `for_sums` and may run in `queue`. All else goes through `links`.
+    Sums and scatters go through `for_sums` and may run in `queue`. All else goes through `links`.
     """
 
     def __init__(
@@ -35,6 +37,8 @@ class NetworkChannel:
         self.size, self.index = len(members), members.index(rank)
         self._members, self._links, self._for_sums, self._queue = members, links, for_sums, queue
         self.name, self.overlaps, self.bytes_sent = links.name, queue.overlaps, 0
+        #: It holds the tensors that another stream may still be reading.
+        self._scattering: Work | None = None
 
     def zeros(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.zeros(length, dtype=dtype, device=device)
@@ -48,6 +52,7 @@ class NetworkChannel:
 
     def wait(self) -> None:
         self._queue.wait()
+        self._scattering = None
 
     def add(self, tensors: Tensors, brackets: Brackets | None) -> None:
         """A sum, for a caller that has seen to the queue."""
@@ -76,7 +81,20 @@ class NetworkChannel:
                 other = spare if each.other is None else tensors[each.other][each.start : each.stop]
                 tensors[each.into][each.start : each.stop].add_(other)
 
-    def scatter(
+    def start_scatter(
+        self,
+        like: torch.Tensor,
+        senders: Sequence[int],
+        fill: Fill | None,
+        take: Take,
+        adds: bool = False,
+    ) -> None:
+        self.wait()
+        work = self._scatter_sum if adds else self._scatter
+        self._scattering = partial(work, like, senders, fill, take)
+        self._queue.submit(self._scattering)
+
+    def _scatter(
         self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
     ) -> None:
         room, others = max(1 << 18, _CHUNK // self.size), [i for i in senders if i != self.index]
@@ -88,23 +106,27 @@ class NetworkChannel:
             if fill:
                 fill(outbox, start)
                 parts[self.index] = outbox[self.index]
-            self._with_all(list(enumerate(outbox)), list(parts.items()))
+            self._with_all(list(enumerate(outbox)), list(parts.items()), self._for_sums)
             take([parts[i] for i in senders], start)
+
+    _scatter_sum = _scatter
 
     def all_to_all(self, outgoing: Tensors, lengths: Sequence[int]) -> list[torch.Tensor]:
         """Send `outgoing[i]` to member i, and return the `lengths[i]` elements from each."""
         incoming = [outgoing[0].new_empty(length) for length in lengths]
         incoming[self.index] = outgoing[self.index]
-        self._with_all(list(enumerate(outgoing)), list(enumerate(incoming)))
+        self._with_all(list(enumerate(outgoing)), list(enumerate(incoming)), self._links)
         return incoming
 
     def _room(self, use: str, like: torch.Tensor, length: int) -> torch.Tensor:
         """Memory that is good until the next call for that use."""
         return like.new_empty(length)
 
-    def _with_all(self, *directions: Sequence[Transfer]) -> None:
-        sends, receives = ([(i, t) for i, t in d if i != self.index and len(t)] for d in directions)
-        self._exchange(sends, receives, self._links, 0)
+    def _with_all(
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer], links: Links
+    ) -> None:
+        others = ([(i, t) for i, t in d if i != self.index and len(t)] for d in (sends, receives))
+        self._exchange(next(others), next(others), links, 0)
 
     def _exchange(
         self, sends: Sequence[Transfer], receives: Sequence[Transfer], links: Links, size: int
@@ -146,3 +168,17 @@ class DeviceChannel(NetworkChannel):
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
         gather(whole, mine, group=self._group)
         self.bytes_sent += mine.nbytes * (self.size - 1)
+
+    def _scatter_sum(
+        self, like: torch.Tensor, senders: Sequence[int], fill: Fill | None, take: Take
+    ) -> None:
+        reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        room = _BACKEND_CHUNK // self.size
+        for start in range(0, len(like), room):
+            inbox = self._room("inbox", like, min(room, len(like) - start))
+            outbox = self._room("outbox", like, self.size * len(inbox))
+            if fill:
+                fill(outbox.view(self.size, -1), start)
+            reduce(inbox, outbox if fill else outbox.zero_(), group=self._group)
+            self.bytes_sent += inbox.nbytes * (self.size - 1)
+            take([inbox], start)

@@ -4,8 +4,12 @@ Every worker must join each of them, yet one may have fewer micro-batches, skip 
 fewer tokens or fail. So before each, all say what they need next. The earliest need is met, with
 the shards of all, and the others ask again. A worker with nothing left keeps serving until none has
 a need. No pass is run for nothing, and the user's function is never called an extra time.
+
+Each worker also says which gathers followed that need the last time. Where all say the same, they
+make those without asking, and one that turns out not to need them serves them.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -16,7 +20,6 @@ import torch
 from torch import nn
 
 from instep import device
-from instep.comm.collectives.channel import Channel
 from instep.comm.collectives.group import Group
 from instep.errors import MismatchError
 from instep.tensors import shards
@@ -31,9 +34,10 @@ class Unit(Protocol):
     name: str
     number: int
     module: Any
-    channel: Channel
 
-    def packed(self) -> torch.Tensor: ...
+    def all_gather(
+        self, mine: torch.Tensor | None = None, out: torch.Tensor | None = None
+    ) -> None: ...
 
     def release(self, failed: bool) -> None: ...
 
@@ -46,7 +50,11 @@ class _Need(NamedTuple):
     kind: int
     unit: int
     micro_batch: int = 0
+    #: A hash of the gathers that the worker expects to need next.
+    expects: int = 0
 
+
+_DONE = _Need(_LAST, 0, _NOTHING, 0)
 
 #: Takes a unit, each sending worker's micro-batch by rank, the earliest wave that any worker is
 #: still in, and this worker's gradients if it sends.
@@ -60,7 +68,12 @@ class Exchange:
         self._group, self._needs = group, group.host_channel()
         self._units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self._numbers = count()
-        self.is_open = False
+        self.is_open = self.gathers_in_bf16 = False
+        #: By a need's place and kind, the gather that followed it the last time, if one did.
+        self._follows: dict[tuple[int, int], _Need] = {}
+        self._last = _DONE
+        #: The units that all workers have agreed to gather next.
+        self._agreed: deque[int] = deque()
         #: How many micro-batches this worker has finished, and whether it is in a backward pass.
         self.wave, self.is_backward = 0, False
 
@@ -68,13 +81,16 @@ class Exchange:
         self._units[number := next(self._numbers)] = unit
         return number
 
-    def open(self, roots: Sequence[Unit], reduce: Reduce | None = None) -> None:
+    def open(
+        self, roots: Sequence[Unit], reduce: Reduce | None = None, in_bf16: bool = False
+    ) -> None:
         """Every worker must call it. Until `close`, what is in no other unit stays gathered."""
         if self.is_open:  # The last passes were interrupted.
             self._reset(failed=True)
         # A worker that has called the model on its own is in another call, and is named here.
         self._group.gather("the passes of a sharded model")
         self.is_open, self.wave, self.is_backward, self._reduce = True, 0, False, reduce
+        self.gathers_in_bf16 = in_bf16
         # A worker serves reductions from within its gathers, which FSDP2 puts on another stream.
         self._on_compute_stream = device.on_current_stream(self._group.transport.device)
         self._group.transport.before_call = self.serve_until_all_are_done
@@ -92,6 +108,8 @@ class Exchange:
 
     def _reset(self, failed: bool) -> None:
         self.is_open, self._reduce, self._group.transport.before_call = False, None, None
+        self.gathers_in_bf16, self._last = False, _DONE
+        self._agreed.clear()
         for unit in list(self._units.values()):
             unit.release(failed)
 
@@ -107,42 +125,64 @@ class Exchange:
                     "The workers run different parts of a sharded model. Outside trainer.step, "
                     "evaluate and predict, every worker must call it with the same input."
                 )
-            unit.channel.all_gather(mine, out)
+            unit.all_gather(mine, out)
 
     def reduce(self, unit: Unit, micro_batch: int, gradients: Any) -> None:
         self._until_met(self._need(_REDUCE, unit)._replace(micro_batch=micro_batch), gradients)
 
     def serve_until_all_are_done(self) -> None:
-        self._until_met(_Need(_LAST, 0, _NOTHING, 0), None)
+        self._until_met(_DONE, None)
 
     def _need(self, kind: int, unit: Unit) -> _Need:
         place = _LAST - unit.number if self.is_backward else unit.number
         return _Need(self.wave, place, kind, unit.number)
 
+    def _expected_after(self, need: _Need) -> list[int]:
+        """Places only rise within it, so a wrong guess wastes at most one pass's gathers."""
+        last, self._last = self._last, need
+        self._follows.pop((last.place, last.kind), None)
+        if need.kind == _GATHER and need.wave == last.wave and need.place > last.place:
+            self._follows[last.place, last.kind] = need
+        expected = []
+        while not self._agreed and (need.place, need.kind) in self._follows:
+            expected.append((need := self._follows[need.place, need.kind]).unit)
+        return expected
+
     def _until_met(self, mine: _Need, payload: Any) -> None:
+        expected, is_met = self._expected_after(mine), False
+        mine = mine._replace(expects=hash(tuple(expected)))
+        while not is_met:
+            with self._group.calls("a sharded pass", shared=False), torch.no_grad():
+                if self._agreed:
+                    unit = self._units[self._agreed.popleft()]
+                    is_met = (mine.kind, mine.unit) == (_GATHER, unit.number)
+                    unit.all_gather(*(payload if is_met else ()))
+                else:
+                    is_met = self._meet_the_first(mine, payload, expected)
+
+    def _meet_the_first(self, mine: _Need, payload: Any, expected: list[int]) -> bool:
+        """True if that was this worker's need, or if no worker has any."""
         told = torch.tensor(mine, device="cpu")
         heard = told.new_empty(self._group.size, len(mine))
-        while True:
-            with self._group.calls("a sharded pass", shared=False), torch.no_grad():
-                self._needs.all_gather(told, heard.view(-1))
-                needs = list(map(_Need._make, heard.tolist()))
-                first = min(needs)
-                if first.kind == _NOTHING:
-                    return
-                asking = {
-                    rank: each.micro_batch
-                    for rank, each in enumerate(needs)
-                    if (each.kind, each.unit) == (first.kind, first.unit)
-                }
-                unit, is_mine = self._units[first.unit], self._group.index in asking
-                if first.kind == _GATHER:
-                    unit.channel.all_gather(*(payload if is_mine else (unit.packed(), None)))
-                else:
-                    assert self._reduce is not None
-                    with self._on_compute_stream():
-                        self._reduce(unit, asking, first.wave, payload if is_mine else None)
-            if is_mine:
-                return
+        self._needs.all_gather(told, heard.view(-1))
+        needs = list(map(_Need._make, heard.tolist()))
+        if (first := min(needs)).kind == _NOTHING:
+            return True
+        asking = {
+            rank: each.micro_batch
+            for rank, each in enumerate(needs)
+            if (each.kind, each.unit) == (first.kind, first.unit)
+        }
+        if len(asking) == len(needs) and all(each.expects == mine.expects for each in needs):
+            self._agreed.extend(expected)
+        unit, is_mine = self._units[first.unit], self._group.index in asking
+        if first.kind == _GATHER:
+            unit.all_gather(*(payload if is_mine else ()))
+        else:
+            assert self._reduce is not None
+            with self._on_compute_stream():
+                self._reduce(unit, asking, first.wave, payload if is_mine else None)
+        return is_mine
 
 
 #: The job's, once a model has been sharded.

@@ -94,7 +94,9 @@ class Mesh:
             into = flat[start : start + len(parts[0])]
             into.copy_(parts[0][: len(into)])
 
-        self.channel.scatter(own.new_empty(length), [owner], None if whole is None else fill, take)
+        like = own.new_empty(length)
+        self.channel.start_scatter(like, [owner], None if whole is None else fill, take)
+        self.channel.wait()
 
     def _checked_whole(self, shard: Any, call: str, wanted: bool) -> torch.Tensor | None:
         with self._everyone.call(call):

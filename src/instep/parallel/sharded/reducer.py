@@ -1,7 +1,8 @@
-"""The reducer of a sharded model. No worker holds more than one unit's whole gradient for long.
+"""The reducer of a sharded model. No worker holds more than two units' whole gradients.
 
-When a backward pass has finished a unit, each worker is sent its rows of that gradient. The header,
-the buffers and the parameters that are not sharded go through a flat reducer as usual.
+When a backward pass has finished a unit, each worker is sent its rows of that gradient, while the
+pass goes on. The header, the buffers and the parameters that are not sharded go through a flat
+reducer as usual.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ import torch
 
 from instep.base.batches import LocalBatch, MicroBatch
 from instep.base.means import Values
-from instep.comm.collectives.channel import Channel
 from instep.comm.collectives.group import Group
 from instep.device import gradient_nodes
 from instep.errors import UsageError
@@ -83,6 +83,7 @@ class ShardedReducer:
         units: Sequence[Unit],
         parameters: Sequence[torch.Tensor],
         exact: bool,
+        gathers_in_bf16: bool,
         make_flat: Callable[[Sequence[torch.Tensor]], FlatReducer],
     ) -> None:
         self._group, self._roots, self.exchange = group, roots, roots[0].exchange
@@ -95,22 +96,22 @@ class ShardedReducer:
         }
         self.bucket_of = {i: bucket for bucket in self.buckets.values() for i in bucket.shards}
         self.replicated = [i for i in range(len(parameters)) if i not in self.bucket_of]
-        # Its gradient carries whether each parameter was used, and last whether all is finite.
-        self._marks = torch.zeros(len(parameters) + 1, dtype=dtype, device=parameters[0].device)
-        self._flat = make_flat([self._marks, *(parameters[i] for i in self.replicated)])
-        self._units = units
-        self._to_all: Channel = group.channel()
+        # Its gradient is finite if those of all workers' shards are.
+        self._marker = torch.zeros(1, dtype=dtype, device=parameters[0].device)
+        self._flat = make_flat([self._marker, *(parameters[i] for i in self.replicated)])
+        self._units, self._gathers_in_bf16 = units, gathers_in_bf16
+        self._to_all, self._among_hosts = group.channel(), group.host_channel()
 
     def accumulate(self, batch: LocalBatch) -> Iterator[tuple[MicroBatch, "_Accumulator"]]:
         for unit in self._units:
             guards.check_before_passes(unit)
-        self.used = [0.0] * len(self._marks)
+        self.used = [0.0] * len(self._parameters)
         for bucket in self.buckets.values():
             bucket.sum.begin(batch.global_micro_batches)
             for shard in bucket.shards.values():
                 shard.grad = None
         self._nodes = gradient_nodes(whole for unit in self.buckets for whole in unit.gathered)
-        self.exchange.open(self._roots, self._receive)
+        self.exchange.open(self._roots, self._receive, self._gathers_in_bf16)
         return self._assign(self._flat.accumulate(batch))
 
     def _assign(self, flat: Iterator[Any]) -> Iterator[tuple[MicroBatch, "_Accumulator"]]:
@@ -132,32 +133,32 @@ class ShardedReducer:
             take = bucket.sum.expect(
                 [sending[members[i]] for i in senders], wave * self._group.size
             )
-            channel.scatter(bucket.sum.total, senders, fill, take)
+            channel.start_scatter(bucket.sum.total, senders, fill, take, adds=not self._exact)
 
     def reduce(self, end: PassEnd) -> Reduced:
         self._nodes = []
         self.exchange.close(end.failed)
+        with self._group.calls("a sharded pass", shared=False):
+            for channel in {self._to_all, *(unit.channel for unit in self.buckets)}:
+                channel.wait()
         for bucket in self.buckets.values():
             bucket.sum.end()
             if (across := bucket.unit.mesh.across) and not self._exact:
                 across.channel().sum(bucket.sum.total)
+        self._among_hosts.sum(used := torch.tensor(self.used, dtype=torch.float32, device="cpu"))
+        self.used = used.tolist()
         if not end.failed:
-            marks = torch.tensor(self.used, dtype=self._marks.dtype).to(self._marks.device)
-            for bucket in self.buckets.values():
-                marks[-1] += bucket.sum.total.sum() * 0
-            self._flat.add_to_total([marks])
-        # The marks say which gradients there are. A step of this size does not notice one wait.
-        return self._flat.reduce(end._replace(reads_now=True))
+            zeros = (bucket.sum.total.sum() * 0 for bucket in self.buckets.values())
+            self._flat.add_to_total([sum(zeros, self._marker)])
+        return self._flat.reduce(end)
 
     def set_gradients(self, scale: float | torch.Tensor) -> None:
         self._flat.set_gradients(scale)
-        assert self._marks.grad is not None
-        used = self._marks.grad.tolist()
         for bucket in self.buckets.values():
-            if scale != 1:
+            if isinstance(scale, torch.Tensor) or scale != 1:
                 bucket.sum.total.mul_(scale)
             for index, shard in bucket.shards.items():
-                shard.grad = bucket.gradient(index) if used[index] else None
+                shard.grad = bucket.gradient(index) if self.used[index] else None
 
     def discard(self) -> None:
         pass

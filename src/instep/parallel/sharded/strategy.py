@@ -1,10 +1,10 @@
 """All-reduce's result for a sharded model: one replica, of which no worker holds all."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from numpy.linalg import norm
 from torch import nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
@@ -28,9 +28,12 @@ from instep.world import World
 
 
 class ShardedStrategy(AllReduceStrategy):
-    def __init__(self, world: World, replica: Replica, on_sums: OnSums, sync: AllReduce) -> None:
+    def __init__(
+        self, world: World, replica: Replica, on_sums: OnSums, sync: AllReduce, precision: str
+    ) -> None:
         super().__init__(world, replica, on_sums, sync)
         self._exact = self.deals_in_turn = world.exact
+        self._gathers_in_bf16 = precision == "bf16" and not world.exact
         self._roots, self._units = roots_in(replica.model), units_in(replica.model)
         self._needs_whole: dict[Optimizer, bool] = {}
         self._unit_of: dict[torch.Tensor, Unit] = {
@@ -45,7 +48,13 @@ class ShardedStrategy(AllReduceStrategy):
             return BucketReducer(self.group, layout)
 
         return ShardedReducer(
-            self.group, self._roots, self._units, parameters, self._exact, make_flat
+            self.group,
+            self._roots,
+            self._units,
+            parameters,
+            self._exact,
+            self._gathers_in_bf16,
+            make_flat,
         )
 
     def in_a_pass(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -59,25 +68,20 @@ class ShardedStrategy(AllReduceStrategy):
         used = {each: each.grad for each in parameters if each.grad is not None}
         if not used:
             return torch.tensor(0.0)
-        order, call = float(order), "clip_grad_norm"
-
-        def merge(earlier: list[float | None], later: list[float | None]) -> list[float | None]:
-            pairs = zip(earlier, later, strict=True)
-            return [
-                a if b is None else b if a is None else norm([a, b], order).item() for a, b in pairs
-            ]
-
-        with self.group.call(call):
+        order, place = float(order), self._world.device
+        # What a worker gives for rows that are not its own to count.
+        nothing = torch.full(
+            (), 0 if order > 0 else math.inf, dtype=widest_float(place), device=place
+        )
+        with self.group.call("clip_grad_norm"):
             own = [self._own_norm(index, *each, order) for index, each in enumerate(used.items())]
-            values = iter(
-                torch.stack(known).tolist() if (known := [n for n in own if n is not None]) else ()
-            )
-            mine = [None if each is None else next(values) for each in own]
-            merged = self.group.combine(call, mine, merge)
-        norms = [
-            torch.scalar_tensor(value or 0, dtype=each.dtype.to_real(), device=each.device)
-            for value, each in zip(merged, used.values(), strict=True)
-        ]
+            mine = torch.stack([nothing if each is None else each for each in own])
+            by_worker = mine.new_empty(self.group.size, len(mine))
+            self.group.channel().all_gather(mine, by_worker.view(-1))
+        # In exact mode one worker has each norm, which is taken as it is.
+        merged = torch.linalg.vector_norm(by_worker, order * math.inf if self._exact else order, 0)
+        pairs = zip(merged, used.values(), strict=True)
+        norms = [norm.to(gradient.dtype.to_real()) for norm, gradient in pairs]
         total = nn.utils.get_total_norm(norms, order)
         factor = (most / (total + 1e-6)).clamp(max=1.0)
         for gradient in used.values():

@@ -131,6 +131,27 @@ class Unit:
         parts = [self.mesh.padded(shard) for shard in self.shards]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def all_gather(self, mine: torch.Tensor | None = None, out: torch.Tensor | None = None) -> None:
+        """Every worker must call it. One that only serves the others gives no arguments."""
+        mine = self.packed() if mine is None else mine
+        if not (self.exchange.gathers_in_bf16 and self.name and mine.dtype == torch.float32):
+            self.channel.all_gather(mine, out)
+            return
+        # Autocast would round the matrices anyway. Vectors, such as a norm's gains, keep all bits.
+        lengths, size = list(map(self.mesh.padded_length, self.shards)), self.mesh.group.size
+        parts = [
+            part.bfloat16() if shard.ndim > 1 else part.view(torch.bfloat16)
+            for shard, part in zip(self.shards, mine.split(lengths), strict=True)
+        ]
+        sent = torch.cat(parts)
+        heard = None if out is None else scratch(sent.dtype, size * len(sent), sent.device)
+        self.channel.all_gather(sent, heard)
+        if out is not None and heard is not None:
+            places = out.view(size, -1).split(lengths, 1)
+            arrived = heard.view(size, -1).split(list(map(len, parts)), 1)
+            for shard, place, part in zip(self.shards, places, arrived, strict=True):
+                (place if shard.ndim > 1 else place.view(torch.bfloat16)).copy_(part)
+
     def release(self, failed: bool) -> None:
         if self._is_priming:
             return

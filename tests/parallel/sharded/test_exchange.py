@@ -1,0 +1,88 @@
+"""What a sharded pass sends, and how often the workers ask each other."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import instep
+from instep.parallel.sharded.exchange import Exchange
+from tests import transformer
+from tests.parallel.sharded.test_training import whole_state
+from tests.processes import on_all
+from tests.reference import assert_close, sgd
+
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(2)]
+
+
+def test_gathering_in_bf16_sends_less_and_changes_no_bit_under_autocast(transport):
+    def work(world, narrow):
+        torch.manual_seed(0)
+        model = instep.shard(world, transformer.Transformer(dropout=0.0), transformer.Block)
+        loader = instep.Loader(transformer.sentences(), 8, micro_batch=2)
+        trainer = instep.Trainer(
+            world, model, sgd(model), transformer.loss_fn, loader, precision="bf16", progress=False
+        )
+        trainer.engine.parts.strategy._gathers_in_bf16 &= narrow
+        before = world.group.transport.bytes_sent
+        for batch in trainer.batches(3):
+            trainer.step(batch)
+        return world.group.transport.bytes_sent - before, whole_state(model)
+
+    (fewer, narrow), (more, wide) = (on_all(3, work, narrow)[0] for narrow in (True, False))
+    assert_close([narrow], wide, 0)
+    assert fewer < 0.9 * more  # The gradients and the root are sent as before.
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(4, 4).double() for _ in range(6))
+
+    def forward(self, x, route):
+        for index in route:
+            x = self.layers[index](x).tanh()
+        return x.square().mean()
+
+
+def routed(world, steps):
+    model = instep.shard(world, Layers(), nn.Linear)
+    engine, asked = instep.Engine(world, model, sgd(model)), []
+    for parts in steps:
+        meet = Exchange._meet_the_first
+        with mock.patch.object(Exchange, "_meet_the_first", autospec=True, side_effect=meet) as spy:
+            engine.step(lambda model, part: instep.Sum(model(*part)), parts)
+        asked.append(spy.call_count)
+    return whole_state(model), asked
+
+
+def plain(steps):
+    optimizer = sgd(model := Layers())
+    for parts in steps:
+        optimizer.zero_grad()
+        sum(model(*part) for part in parts).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def test_workers_with_the_same_work_ask_once_for_a_forward_pass():
+    steps = [[(torch.randn(2, 4).double(), range(6)) for _ in range(2)] for _ in range(3)]
+    weights, asked = on_all(2, routed, steps)[0]
+    assert_close([weights], plain(steps))
+    # Of the six gathers of each direction, only the very first is left.
+    assert asked[0] - asked[-1] == 11
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_worker_may_leave_the_expected_route(exact, transport):
+    draw = random.Random(0)
+
+    def route():
+        return range(6) if draw.random() < 0.7 else draw.choices(range(6), k=draw.randint(1, 7))
+
+    counts = draw.choices([3, 3, 3, 6, 1, 4], k=25)
+    steps = [[(torch.randn(2, 4).double(), route()) for _ in range(count)] for count in counts]
+    assert_close([weights for weights, _ in on_all(3, routed, steps, exact=exact)], plain(steps))
