@@ -1,5 +1,6 @@
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,22 @@ def test_in_a_slurm_allocation(monkeypatch):
     one_a_host = variables("srun", ([1, 1], 1, 0))[0]
     monkeypatch.setattr(network, "slurm_address", str)  # No name is looked up.
     assert plan(one_a_host, nodes="2", workers=4) == Plan(4, 2, 2, 1, Address("n1", 20707))
+    assert plan(one_a_host | {"SLURM_STEP_NUM_NODES": "2"}) == Plan(
+        8, 2, 2, 1, Address("n1", 20707)
+    )
+
+
+def test_workers_are_started_or_refused_beside_a_stray_local_rank():
+    assert plan({"LOCAL_RANK": "0"}, workers=2) == Plan(2)
+    with pytest.raises(UsageError, match="already started 1 worker,"):
+        plan({"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"}, workers=2)
+
+
+@pytest.mark.slow
+def test_a_variable_that_the_script_sets_before_it_imports_torch_takes_effect():
+    Path("script.py").write_text(
+        "import os\nos.environ['ATEN_CPU_CAPABILITY'] = 'default'\n"
+        "import sys\nassert 'torch' not in sys.modules\n"
+        "import torch\nprint('with', torch.backends.cpu.get_cpu_capability())"
+    )
+    assert run(*INSTEP, "run", "-w", 2, "script.py").count("with DEFAULT") == 2

@@ -211,6 +211,11 @@ def test_every_kind_of_order_resumes(make_loader):
     assert outcome("broken") == outcome("whole")
 
 
+def with_relu(model):
+    model[1] = torch.nn.ReLU()
+    return model
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -224,6 +229,7 @@ def test_every_kind_of_order_resumes(make_loader):
             "length was 20 and is now 21",
         ),
         (lambda: {"model": mlp(hidden=9)}, "0.weight was float64[8, 6] and is now float64[9, 6]"),
+        (lambda: {"model": with_relu(mlp())}, "the layer 1 was Tanh and is now ReLU"),
         (lambda: {"state": {"best": {}}}, "state was empty and is now best"),
         (lambda: {"config": {"lr": 2}}, "the setting lr was none and is now 2"),
     ],

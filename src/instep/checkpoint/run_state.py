@@ -22,6 +22,8 @@ from instep.world import World
 
 #: The start of a fact's name, for one that comes from the user's `config`.
 CONFIG = "the setting "
+#: The same for the class of a layer, which is compared only where both runs have the fact.
+LAYER = "the layer "
 #: Takes what has changed at a resume, its old value and its new one.
 OnChange = Callable[[str, Any, Any], None]
 
@@ -45,7 +47,11 @@ class Settings:
 
     def changes(self, manifest: Mapping[str, Any], run: str) -> list[tuple[str, Any, Any]]:
         """Those that `override` allows. Any other is an error."""
-        facts, changes = dict(manifest["facts"]), []
+        layers = {name: kind for name, kind in self._facts.items() if name.startswith(LAYER)}
+        saved = {
+            k: v for k, v in manifest["facts"].items() if k in layers or not k.startswith(LAYER)
+        }
+        facts, changes = layers | saved, []
         for name in {**facts, **self._facts}:
             may_change = ("config" if name.startswith(CONFIG) else name) in self._override
             if may_change and facts.get(name) != self._facts.get(name):

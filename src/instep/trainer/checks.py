@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from instep.checkpoint.run_state import CONFIG
+from instep.checkpoint.run_state import CONFIG, LAYER
 from instep.data import plan
 from instep.data.loader import Loader, require_loader
 from instep.device import Readback
@@ -18,6 +19,7 @@ from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
 from instep.parallel.sync import AllReduce, DiLoCo, not_exact
 from instep.tensors import shards
+from instep.tensors.weights import plain_name
 from instep.world import World
 
 
@@ -91,6 +93,16 @@ def settings(engine: Engine, loader: Loader, state: Mapping[str, Any]) -> dict[s
         "state": ", ".join(sorted(state)) or "empty",
         # In exact mode it decides the bits.
         **({"tune": True} if options.tune and world.exact else {}),
+    }
+
+
+def layer_facts(model: nn.Module) -> dict[str, str]:
+    """Those of torch's layers that leave no trace in the weights, such as activations."""
+    return {
+        LAYER + plain_name(name): type(module).__name__
+        for name, module in model.named_modules()
+        if type(module).__module__.startswith("torch.nn.modules.")
+        and not any(True for _ in chain(module.children(), module.parameters(), module.buffers()))
     }
 
 

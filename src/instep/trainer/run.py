@@ -58,6 +58,7 @@ class Run:
         checks.check_loader(world, loader)
         self._settings = checks.settings(engine, loader, options.state)
         self._facts = self._settings | checks.config_facts(options.config) | model_facts(model)
+        self._facts |= checks.layer_facts(model)
         world.group.require_same("Trainer", self._facts | self._free_to_change())
         self._data = Fingerprint(world, loader, "data" in options.override)
         schedule = SaveSchedule(options.checkpoint_every, also_every=options.keep.every)
