@@ -193,4 +193,6 @@ def _set_deterministic(exact: bool) -> None:
         torch.use_deterministic_algorithms(exact)
         # Filling every new tensor with NaN is a debugging aid that this mode turns on, at a cost.
         torch.utils.deterministic.fill_uninitialized_memory = not exact  # type: ignore[attr-defined]
+        # torch leaves that kernel out wherever a pass is watched or a layer is sharded.
+        torch.backends.mha.set_fastpath_enabled(not exact)
         _made_deterministic = exact

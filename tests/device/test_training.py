@@ -254,6 +254,23 @@ def test_a_sharded_model_uses_the_backends_reduce_scatter_also_with_an_idle_work
     assert_close([load_file("weights.safetensors")], plain, 1e-7)
 
 
+def test_map_gives_back_tensors_of_any_kind_beside_objects_that_move_themselves():
+    def results(model, number):
+        ids = torch.arange(number + 1, device=model[0].weight.device)
+        packed = nn.utils.rnn.pack_sequence([ids.cpu()]).to(ids.device)
+        return packed, ids, ids > 0, ids.half()[:0], ids.sum() * 0.5, torch.tensor(number)
+
+    def work(world):
+        model = mlp().to(world.device)
+        found = instep.Engine(world, model, adamw(model)).map(results, [0, 1, 2])
+        return [[(t.is_cpu, t.dtype, t.tolist()) for t in (a.data, *b)] for a, *b in found] == [
+            [(t.is_cpu, t.dtype, t.tolist()) for t in (a.data, *b)]
+            for a, *b in (results(model, number) for number in range(3))
+        ]
+
+    assert on_all(2, work) == [True, True]
+
+
 def test_compressed_rounds_agree():
     def work(world):
         return exact_model.train(world, "run", sync=instep.DiLoCo(3, compress="int8"))

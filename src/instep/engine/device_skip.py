@@ -19,11 +19,16 @@ def is_fused(optimizer: optim.Optimizer) -> bool:
 
 
 class DeviceSkip:
-    """A fused optimizer skips by itself. Any other is undone from a copy, if `undoes`."""
+    """A fused optimizer skips by itself. torch's others are undone from a copy, if `undoes`."""
 
     def __init__(self, deferred: DeferredWork, undoes: bool) -> None:
         self._deferred, self.undoes = deferred, undoes
         self._have_state: set[torch.Tensor] = set()
+
+    def can_skip(self, optimizer: optim.Optimizer) -> bool:
+        """Other libraries' optimizers may nest their state, or raise on a NaN."""
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        return is_fused(optimizer) or (self.undoes and is_torchs)
 
     def update(self, optimizer: Any, applies: torch.Tensor, step: Callable[[], None]) -> None:
         groups = optimizer.param_groups

@@ -61,14 +61,14 @@ def gather_rows(
     """
     error, own = (mine, []) if isinstance(mine, Exception) else (None, list(mine))
     outlines = failures.gather_or_raise(group, call, nested.map_tensors(own, _outline), error)
-    held = [[each for each in nested.tensors(theirs) if each.is_meta] for theirs in outlines]
+    held = [list(filter(_is_outline, nested.movable(theirs))) for theirs in outlines]
     arrived: list[torch.Tensor] = []
     if any(held):
         length = max(sum(map(_room, theirs)) for theirs in held)
         everyones = torch.empty(
             group.size, length, dtype=torch.uint8, device=group.transport.device
         )
-        sent, tensors = everyones.new_empty(length), list(filter(_stays, nested.tensors(own)))
+        sent, tensors = everyones.new_empty(length), list(filter(_stays, nested.movable(own)))
         for place, tensor in zip(_places(sent, tensors), tensors, strict=True):
             place.copy_(tensor.detach())
         with group.calls(call, shared=False):
@@ -76,13 +76,17 @@ def gather_rows(
         arrived = [place for pair in zip(everyones, held, strict=True) for place in _places(*pair)]
     places = iter(arrived)
     filled = nested.map_tensors(
-        outlines, lambda t: next(places).clone() if getattr(t, "is_meta", False) else t.to(device)
+        outlines, lambda t: next(places).clone() if _is_outline(t) else t.to(device)
     )
     return sorted((each for theirs in filled for each in theirs), key=lambda each: each[0])
 
 
 def _stays(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu and value.layout is torch.strided
+
+
+def _is_outline(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
 
 
 def _outline(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep.engine.device_skip import DeviceSkip, is_fused
+from instep.engine.device_skip import DeviceSkip
 from instep.engine.losses import Trained
 from instep.errors import UsageError
 from instep.parallel.strategy import Strategy
@@ -82,7 +82,7 @@ class Optimizers:
             self._ready[index] = applies
 
     def can_skip_on_device(self, choice: Choice) -> bool:
-        return self._skip.undoes or all(is_fused(self._optimizers[index]) for index in choice)
+        return all(self._skip.can_skip(self._optimizers[index]) for index in choice)
 
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         if not self._ready:

@@ -30,7 +30,7 @@ from instep.engine.pacing import Pacing
 from instep.engine.position import Position
 from instep.engine.precision import Precision
 from instep.engine.reporting import Reporter
-from instep.engine.serving import ServingShards
+from instep.engine.serving import ExpectingGathers, ServingShards
 from instep.engine.shortcuts import AroundPass, shortcuts_for
 from instep.engine.two_pass import TwoPassLoss
 from instep.engine.written import WrittenParameters
@@ -109,6 +109,8 @@ class Parts:
             self.hooks.append(Pacing(group, self.speeds))
         if shards.gathers and self.strategy.replicas == 1 and not shards.has_shards(model):
             self.hooks.append(ServingShards())
+        if shards.has_shards(model) and not options.compile:
+            self.hooks.append(ExpectingGathers(group))
         self.forked_rng = rng.ForkedOnSeeding(world.device)
         self._seed = partial(self.forked_rng.seed, world.seed)
         self.setups: dict[Choice, Setup] = {}

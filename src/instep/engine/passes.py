@@ -144,9 +144,8 @@ class OpenPass:
         group, listener = parts.strategy.group, parts.position.listener
         can_skip = partial(parts.optimizers.can_skip_on_device, self._choice)
         with stage("reduce"), group.call("step"), self._deadline_after(error):
-            # fp16 overflows now and then, and that update must not be made.
-            must_skip = parts.precision.name == "fp16" and not can_skip()
-            reads_now = must_skip or this.buffers.needs_the_host
+            may_skip = parts.precision.name == "fp16" or parts.options.on_nonfinite == "skip"
+            reads_now = (may_skip and not can_skip()) or this.buffers.needs_the_host
             requests = listener.requests() | HAS_CARRIED * parts.carried.is_used
             end = PassEnd(this.id, requests, checksum, error is not None, reads_now)
             reduced = self._setup.reducer.reduce(end)

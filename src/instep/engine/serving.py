@@ -1,13 +1,15 @@
-"""For a whole model whose passes may call a sharded one, such as a teacher."""
+"""What a pass does for the sharded models that it may call."""
 
 from collections.abc import Sequence
 
+from instep.comm.collectives.group import Group
+from instep.engine.collectives import OnCollective
 from instep.engine.hooks import Hook, Pass
 from instep.parallel.sharded.exchange import exchanges
 
 
 class ServingShards(Hook):
-    """A worker with fewer micro-batches goes on sending its shards until the others are done."""
+    """For a whole model with a sharded teacher: an idle worker goes on sending its shards."""
 
     def begin(self, this: Pass) -> bool:
         exchanges[0].open(())
@@ -15,4 +17,29 @@ class ServingShards(Hook):
 
     def end_micro_batches(self) -> Sequence[int]:
         exchanges[0].close(failed=True)
+        return ()
+
+
+class ExpectingGathers(Hook):
+    """Lets the workers gather without asking, once a pass has made no collective call of its own.
+
+    In such a call one worker could wait for another, which waits for a unit that was not expected.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._is_watched, self._has_calls = group, False, False
+
+    def begin(self, this: Pass) -> bool:
+        self._has_calls |= this.exchanges
+        exchanges[0].may_expect = self._is_watched and not self._has_calls
+        self._mode = None if self._is_watched else OnCollective(self._note).__enter__()
+        return True
+
+    def _note(self, _: str) -> None:
+        self._has_calls |= not self._group.calls.current.name  # Otherwise it is instep's own.
+
+    def end_micro_batches(self) -> Sequence[int]:
+        if self._mode:
+            self._mode.__exit__(None, None, None)
+        self._is_watched, exchanges[0].may_expect = True, False
         return ()

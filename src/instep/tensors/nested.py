@@ -156,16 +156,21 @@ def join(
     return [joined[i] for i in order] if isinstance(joined, list) else joined[order]
 
 
-def on_cpu(value: Any) -> list[bool]:
-    """For each thing that `map_tensors` visits, whether it is a tensor on the CPU."""
-    found: list[bool] = []
+def movable(value: Any) -> list[Any]:
+    """All that `map_tensors` visits."""
+    found: list[Any] = []
 
     def note(each: Any) -> Any:
-        found.append(getattr(each, "is_cpu", False))
+        found.append(each)
         return each
 
     map_tensors(value, note)
     return found
+
+
+def on_cpu(value: Any) -> list[bool]:
+    """For each of those, whether it is a tensor on the CPU."""
+    return [getattr(each, "is_cpu", False) for each in movable(value)]
 
 
 def moved_back(value: Any, was_on_cpu: list[bool], device: torch.device) -> Any:

@@ -86,3 +86,50 @@ def test_a_worker_may_leave_the_expected_route(exact, transport):
     counts = draw.choices([3, 3, 3, 6, 1, 4], k=25)
     steps = [[(torch.randn(2, 4).double(), route()) for _ in range(count)] for count in counts]
     assert_close([weights for weights, _ in on_all(3, routed, steps, exact=exact)], plain(steps))
+
+
+@pytest.mark.parametrize("kind", ["all_reduce", "SyncBatchNorm"])
+def test_one_worker_may_need_another_unit_before_a_call_that_all_must_join(kind):
+    class Joining(Layers):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.SyncBatchNorm(4).double() if kind == "SyncBatchNorm" else nn.Identity()
+
+        def forward(self, x, takes_the_detour):
+            x = self.layers[0](x)
+            x = self.norm(self.layers[2](self.layers[1](x) if takes_the_detour else x))
+            if kind == "all_reduce":
+                torch.distributed.all_reduce(torch.zeros(1))
+            return self.layers[3](x).square().mean()
+
+    def work(world, shards):
+        model = (
+            instep.shard(world, Joining().requires_grad_(False), nn.Linear)
+            if shards
+            else Joining().requires_grad_(False)
+        )
+        model.layers[3].requires_grad_()
+        engine = instep.Engine(world, model, sgd(model))
+        for step in range(5):
+            parts = [(torch.randn(3, 4).double(), step == 3 and not number) for number in range(2)]
+            engine.step(lambda model, part: instep.Sum(model(*part)), parts)
+        return whole_state(model)
+
+    assert_close(on_all(2, work, True), on_all(2, work, False)[0])
+
+
+def test_exact_mode_has_the_same_bits_with_a_teacher_that_torch_would_fuse():
+    def work(world):
+        teacher = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+        model = nn.Linear(16, 16)
+
+        def distil(model, x):
+            with torch.no_grad():
+                target = teacher(x)
+            return instep.Sum((model(x) - target).square().sum())
+
+        engine = instep.Engine(world, model, sgd(model))
+        engine.step(distil, list(torch.randn(3, 2, 5, 16)))
+        return instep.fingerprint(model)
+
+    assert on_all(1, work, exact=True)[0] == on_all(2, work, exact=True)[0]

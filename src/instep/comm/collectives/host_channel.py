@@ -101,7 +101,7 @@ class HostChannel:
         self._queue.submit(partial(self._add, tensors, brackets))
 
     def wait(self) -> None:
-        self._queue.wait()
+        (self._hosts.network if self._hosts else self._queue).wait()  # They have one queue.
 
     def _add(self, tensors: Tensors, brackets: Brackets | None) -> None:
         first, split = tensors[0], self._split(brackets)

@@ -68,12 +68,12 @@ class Exchange:
         self._group, self._needs = group, group.host_channel()
         self._units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self._numbers = count()
-        self.is_open = self.gathers_in_bf16 = False
+        self.is_open = self.gathers_in_bf16 = self.may_expect = False
         #: By a need's place and kind, the gather that followed it the last time, if one did.
         self._follows: dict[tuple[int, int], _Need] = {}
         self._last = _DONE
         #: The units that all workers have agreed to gather next.
-        self._agreed: deque[int] = deque()
+        self._agreed: deque[Unit] = deque()
         #: How many micro-batches this worker has finished, and whether it is in a backward pass.
         self.wave, self.is_backward = 0, False
 
@@ -137,30 +137,33 @@ class Exchange:
         place = _LAST - unit.number if self.is_backward else unit.number
         return _Need(self.wave, place, kind, unit.number)
 
-    def _expected_after(self, need: _Need) -> list[int]:
+    def _expected_after(self, need: _Need) -> list[Unit]:
         """Places only rise within it, so a wrong guess wastes at most one pass's gathers."""
         last, self._last = self._last, need
         self._follows.pop((last.place, last.kind), None)
         if need.kind == _GATHER and need.wave == last.wave and need.place > last.place:
             self._follows[last.place, last.kind] = need
         expected = []
-        while not self._agreed and (need.place, need.kind) in self._follows:
-            expected.append((need := self._follows[need.place, need.kind]).unit)
+        while self.may_expect and not self._agreed:
+            need = self._follows.get((need.place, need.kind), _DONE)
+            if need is _DONE or (unit := self._units.get(need.unit)) is None:
+                break
+            expected.append(unit)
         return expected
 
     def _until_met(self, mine: _Need, payload: Any) -> None:
         expected, is_met = self._expected_after(mine), False
-        mine = mine._replace(expects=hash(tuple(expected)))
+        mine = mine._replace(expects=hash(tuple(each.number for each in expected)))
         while not is_met:
             with self._group.calls("a sharded pass", shared=False), torch.no_grad():
                 if self._agreed:
-                    unit = self._units[self._agreed.popleft()]
+                    unit = self._agreed.popleft()
                     is_met = (mine.kind, mine.unit) == (_GATHER, unit.number)
                     unit.all_gather(*(payload if is_met else ()))
                 else:
                     is_met = self._meet_the_first(mine, payload, expected)
 
-    def _meet_the_first(self, mine: _Need, payload: Any, expected: list[int]) -> bool:
+    def _meet_the_first(self, mine: _Need, payload: Any, expected: list[Unit]) -> bool:
         """True if that was this worker's need, or if no worker has any."""
         told = torch.tensor(mine, device="cpu")
         heard = told.new_empty(self._group.size, len(mine))

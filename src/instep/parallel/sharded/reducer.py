@@ -139,7 +139,7 @@ class ShardedReducer:
         self._nodes = []
         self.exchange.close(end.failed)
         with self._group.calls("a sharded pass", shared=False):
-            for channel in {self._to_all, *(unit.channel for unit in self.buckets)}:
+            for channel in dict.fromkeys([self._to_all, *(unit.channel for unit in self.buckets)]):
                 channel.wait()
         for bucket in self.buckets.values():
             bucket.sum.end()
@@ -174,7 +174,7 @@ def _fill_for_all(
     fill: Any, count: int, of_rank: list[int], outbox: torch.Tensor, start: int
 ) -> None:
     fill(by_shard := outbox.new_empty(count, outbox.shape[1]), start)
-    outbox.copy_(by_shard[of_rank])
+    outbox.copy_(torch.stack([by_shard[index] for index in of_rank]))
 
 
 class _Accumulator:

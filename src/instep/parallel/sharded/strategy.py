@@ -74,6 +74,7 @@ class ShardedStrategy(AllReduceStrategy):
             (), 0 if order > 0 else math.inf, dtype=widest_float(place), device=place
         )
         with self.group.call("clip_grad_norm"):
+            self.group.gather("clip_grad_norm")  # A worker that does not clip is named here.
             own = [self._own_norm(index, *each, order) for index, each in enumerate(used.items())]
             mine = torch.stack([nothing if each is None else each for each in own])
             by_worker = mine.new_empty(self.group.size, len(mine))

@@ -111,10 +111,10 @@ class Unit:
 
     def make_root(self) -> None:
         """FSDP2 takes the first module that is called for the root, and a script may call any."""
-        vars(self.module)["instep_begin"] = lambda: None
+        vars(self.module)["instep_begin"] = lambda _: None
         register_fsdp_forward_method(self.module, "instep_begin")
         with torch.no_grad():
-            self.module.instep_begin()
+            self.module.instep_begin(0)  # On a GPU, torch 2.11 needs an argument.
         del self.module.instep_begin
         # What is in no other unit stays gathered for all passes, so this cannot harm the root.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
