@@ -102,7 +102,7 @@ def job(work: Workload, folder: Path, parts: int | None = None, **flags: bool) -
         lr=LR,
         momentum=work.momentum,
         batch_size=work.batch,
-        micro_batch=parts and work.batch // parts,
+        micro_batch=work.batch // (parts or 1),
         checkpoint_every=NO_SAVES,
         progress=False,
         **flags,
@@ -119,7 +119,7 @@ def script(
 ) -> Training:
     """A user's script, with the peers' own model and optimizer."""
     world, model = instep.init(device="cpu", exact=exact), work.model()
-    cut = {"global_batch": work.batch * world.size, "micro_batch": parts and work.batch // parts}
+    cut = {"global_batch": work.batch * world.size, "micro_batch": work.batch // (parts or 1)}
     loader = instep.Loader(PerSample(*work.tensors()), shuffle=True, **cut)
     quiet = {"run_dir": folder, "checkpoint_every": NO_SAVES, "progress": False}
     trainer = instep.Trainer(

@@ -25,7 +25,7 @@ def stream_epoch(world, folder, files):
 
     def seconds():
         began, model = time.perf_counter(), nn.Linear(2, 1)
-        loader = instep.Loader(instep.Stream(dataset, lanes=2), 64, collate_fn=stacked)
+        loader = instep.Loader(instep.Stream(dataset), 64, micro_batch=32, collate_fn=stacked)
         trainer = trainer_for(world, model, loader)
         for epoch in trainer.epochs(1):
             for batch in epoch:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import instep
+from instep.checkpoint import catalog
 from instep.cli import main
 from instep.report import page
 from tests import exact_model
@@ -49,6 +51,20 @@ def training(folder="run", epochs=3, workers=2, **options):
 def test_keep(keep, steps):
     training(keep=keep, checkpoint_every=2)
     assert saved_steps("run") == steps and unnamed_files("run") == []
+
+
+@pytest.mark.parametrize(
+    "keep", [instep.Keep(None), instep.Keep(2, every=3), instep.Keep(4, every=2, lowest="loss")]
+)
+def test_among_many_checkpoints_a_save_looks_at_few_and_keeps_the_same(keep):
+    def work(world, folder, few):
+        with mock.patch.object(catalog, "_FEW", few):
+            exact_model.train(world, folder, 5, keep=keep, checkpoint_every=1)
+
+    for folder, few in [("recent", 1), ("all", 100)]:
+        on_all(1, work, folder, few, exact=True)
+    assert saved_steps("recent") == saved_steps("all") and unnamed_files("recent") == []
+    assert len(list(Path("recent").rglob("*"))) == len(list(Path("all").rglob("*")))
 
 
 def test_what_was_kept_for_good_survives_a_resume_without_keep():

@@ -15,7 +15,17 @@ from torch.utils.data import TensorDataset
 import instep
 from tests import devices
 from tests.processes import error_on, on_all, outcome, summary
-from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
+from tests.reference import (
+    assert_close,
+    cross_entropy,
+    in_order,
+    mlp,
+    plain_loop,
+    points,
+    sgd,
+    sizes,
+    train,
+)
 from tests.trials import Trial
 
 pytestmark = [pytest.mark.warm, pytest.mark.any_device, pytest.mark.sampled(3)]
@@ -354,3 +364,23 @@ def test_the_buffers_of_a_module_outside_the_model_are_merged_or_stopped(workers
     assert 'buffers={"loss_fn.centre"' in Trial(Centring()).stop(workers)
     trial = Trial(Centring(), options={"buffers": {"loss_fn.centre": "mean"}})
     assert_close(trial.run(workers)[0], trial.plain(Centring()))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-3)])
+def test_global_batch_norm_takes_a_gradient_penalty_and_inputs_far_from_zero(dtype, tolerance):
+    def make(dtype):
+        return nn.Sequential(nn.BatchNorm1d(6), *mlp()).to(dtype)
+
+    def loss_fn(model, batch):
+        x = (batch[0] + 300).to(model[0].weight.dtype).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return instep.Mean(slope.square().mean(), len(x))
+
+    def work(world):
+        model, loader = make(dtype), instep.Loader(points(22), 11)
+        trainer = instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False)
+        return {name: each.double() for name, each in train(trainer, 1).items()}
+
+    model, batches = make(torch.float64), in_order(points(22), 11, 1)
+    plain = plain_loop(model, sgd(model), lambda *both: loss_fn(*both).value, batches)
+    assert_close(on_all(3, work), {name: each.double() for name, each in plain.items()}, tolerance)

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from importlib import import_module
 
 import pytest
 import torch
@@ -55,10 +54,8 @@ def test_a_right_program_is_not_stopped(name, precision):
 def test_nor_under_compile(name):
     def work(world):
         torch.compiler.reset()
-        import_module("torch._inductor.config")
         # Tracing and autograd decide what the checks see. Inductor's kernels would take an hour.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("torch._inductor.config.compile_threads", 1)
             if name != "label_smoothing_with_ignored_labels":
                 backend = torch._dynamo.lookup_backend("aot_eager")
                 patch.setattr("instep.internals.compiler_backend", lambda _: backend)

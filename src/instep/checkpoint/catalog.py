@@ -212,7 +212,7 @@ class Catalog:
         self._folder.remove([f"{CHECKPOINTS}/{file}" for file in loose])
 
     def _prune_recent(self, keep: Keep, newest: Entry, earlier: Sequence[Entry]) -> None:
-        self._uses.update(self.manifest(newest).get("files", ()))
+        self._uses.update([*self.manifest(newest).get("files", ())])
         if self.manifest(newest).get("pinned"):
             self._for_good = {e for e in self._for_good if e.steps != newest.steps} | {newest}
         lasts = {each: self._last(keep, each) for each in (newest, *earlier)}

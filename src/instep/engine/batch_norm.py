@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from instep.base.means import widened
 from instep.comm.collectives.group import Group
 from instep.engine.hooks import Hook, Pass
 from instep.errors import UsageError
@@ -139,6 +140,25 @@ class _Sum(torch.autograd.Function):
         return _Sum.apply(gradients[0], context.add_up), None
 
 
+class _Moments(torch.autograd.Function):
+    """Each channel's mean and variance, by BatchNorm's own kernel, which has no derivative."""
+
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, variance = (values.new_zeros(values.shape[1]) for _ in range(2))
+        if values.numel():
+            mean, variance = torch.batch_norm_update_stats(values, None, None, 0)
+        context.save_for_backward(values, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        values, mean = context.saved_tensors
+        of_mean, of_variance = (each / values[:, 0].numel() for each in gradients)
+        slope, shape = 2 * of_variance, (-1, *[1] * (values.ndim - 2))
+        return (values * slope.view(shape)).add_((of_mean - slope * mean).view(shape))
+
+
 def _over_workers(
     add_up: Any,
     shared: list[torch.Tensor],
@@ -151,24 +171,27 @@ def _over_workers(
     eps: float,
 ) -> torch.Tensor:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
-    others, shape = [0, *range(2, values.ndim)], (-1, *[1] * (values.ndim - 2))
-    mine = torch.cat([values.sum(others), values.new_full((1,), values[:, 0].numel())])
-    sums, count = _Sum.apply(mine, add_up).split([values.shape[1], 1])
-    mean, count = sums / count.detach(), count.detach()
-    if count == 1:
+    own, channels = values[:, 0].numel(), values.shape[1]
+    mean, variance = map(widened, _Moments.apply(values))
+    mine = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own
+    sums = _Sum.apply(mine, add_up)
+    shared += [sums] * sums.requires_grad
+    if (count := sums[-1].item()) == 1:
         raise UsageError(
             "A global batch of one sample met BatchNorm, which needs two. Pass drop_last=True."
         )
-    centred = values - mean.view(shape)
-    variance = _Sum.apply(centred.square().sum(others), add_up) / count
-    shared += [variance] * variance.requires_grad
+    mean, squares = (sums[:-1] / count).split(channels)
+    variance = (squares - mean.square()).clamp(min=0)
     if running_mean is not None:
-        unbiased = variance.detach() * count / (count - 1)
         running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
-        running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-    outputs = centred * (variance + eps).rsqrt().view(shape)
-    if weight is not None:
-        outputs = outputs * weight.view(shape)
-    if bias is not None:
-        outputs = outputs + bias.view(shape)
-    return outputs.to(input.dtype)
+        running_var.lerp_((variance.detach() * count / (count - 1)).to(running_var.dtype), momentum)
+    # torch's fast kernel takes the statistics for constants. So their gradient goes through its
+    # weight and bias, which are changed by as much as the true statistics differ from those.
+    fixed_mean, fixed_variance = (each.detach().to(values.dtype) for each in (mean, variance))
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    gain = scale * (widened(fixed_variance) + eps).sqrt()
+    shift = scale * (fixed_mean - mean) + (0 if bias is None else bias)
+    gain, shift = gain.to(values.dtype), shift.to(values.dtype)
+    return F.batch_norm(values, fixed_mean, fixed_variance, gain, shift, False, 0, eps).to(
+        input.dtype
+    )

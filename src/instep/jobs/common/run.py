@@ -1,6 +1,7 @@
 """From the flags that all jobs share to a world, loaders and a trainer."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -32,7 +33,8 @@ class Run:
         self.files = instep.SavedRun(self.folder)
         if self.world.device.type != "cpu" and not options.exact:
             torch.backends.cudnn.benchmark = True
-            most_at_once = None
+            # A GPU takes a worker's whole share, which is then BatchNorm's group, as in DDP.
+            most_at_once = most_at_once and sys.maxsize
 
         self.earlier = earlier = self._earlier_run()
         self.global_batch = options.global_batch or global_batch
