@@ -1,7 +1,11 @@
 """Adam's step on a CPU through torch's fused kernel, which rounds otherwise and is faster."""
 
+from typing import Any
+
 import torch
 from torch.optim import Adam, AdamW, Optimizer
+
+from instep.tensors import shards
 
 # Below this the update is a small part of a step, so its rounding stays the plain loop's.
 _LEAST_PARAMETERS = 1 << 20
@@ -33,8 +37,8 @@ def step_fused(optimizer: Optimizer) -> bool:
     return True
 
 
-def _is_plain(value: object) -> bool:
-    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+def _is_plain(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) and not shards.is_shard(value):
         return False
     is_dense = value.layout is torch.strided and value.is_contiguous()
     return is_dense and value.is_cpu and value.dtype == torch.float32

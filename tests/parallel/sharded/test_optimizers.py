@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import instep
+from tests.parallel.sharded.test_training import whole_state
 from tests.processes import error_on, on_all, slow
 from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, train
 
@@ -150,3 +151,29 @@ def test_an_lstm_trains_sharded_and_a_weights_norm_is_the_whole_tensors():
 
     for whole, sharded in on_all(2, work, exact=True):
         assert whole == sharded
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_large_adam_takes_the_fused_kernel_on_shards_and_on_an_empty_one(workers):
+    def make():
+        model = mlp(hidden=2048).float()
+        model.insert(2, nn.Linear(2048, 2048)).append(nn.Linear(3, 2))
+        model.scale = nn.Parameter(torch.tensor(2.0))
+        return model
+
+    def loss_fn(model, x):
+        return instep.Sum((model(x) * model.scale).square().sum())
+
+    def work(world, shards):
+        model, kernels = make(), []
+        if shards:
+            instep.shard(world, model, nn.Linear)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-4)
+        optimizer.register_step_pre_hook(lambda o, *_: kernels.append(o.param_groups[0]["fused"]))
+        engine = instep.Engine(world, model, optimizer)
+        for parts in torch.randn(3, 3, 2, 6, generator=torch.Generator().manual_seed(0)):
+            engine.step(loss_fn, list(parts))
+        assert kernels == [True] * 3
+        return whole_state(model)
+
+    assert_close(on_all(workers, work, True), on_all(1, work, False)[0], 1e-6)

@@ -118,4 +118,4 @@ class ShardedStrategy(AllReduceStrategy):
             return
         # An optimizer may put shards and whole parameters into one call.
         with implicit_replication():
-            optimizer.step()
+            step(optimizer)
