@@ -159,3 +159,11 @@ def replace_cpu_kernels(kernels: Mapping[str, Callable[..., Any]]) -> object:
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def collectives_so_far() -> int:
+    """Of torch's default process group, which instep's own passes do not use. 0 if unknown."""
+    try:
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return 0

@@ -80,3 +80,13 @@ def test_each_disk_has_every_replica_and_mends_a_damaged_file_from_the_other():
     expected, _ = on_all(2, test_format.training, "whole", "diloco", 9)
     assert_close([torch.load("a/model.pt"), torch.load("b/model.pt")], expected, 0)
     assert instep.SavedRun("a").checkpoint().steps == 9
+
+
+def test_a_checkpoint_that_only_one_disk_had_committed_stays_whole():
+    call = "transformer.train(world, disk, {}, keep=instep.Keep(None))"
+    on_hosts(call.format(1), "ab", workers=1)
+    last = max(Path("b/checkpoints").glob("*-step-*"))
+    pieces = list(Path("b/checkpoints/data").glob(f"{last.name[:6]}-*"))
+    shutil.rmtree(last)
+    on_hosts(call.format(2), "ab", workers=1)
+    assert last.exists() and pieces and all(each.exists() for each in pieces)

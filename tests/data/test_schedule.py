@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 import instep
 from instep.data.schedule import Schedule
-from tests.processes import on_all
-from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd
+from tests.processes import error_on, on_all
+from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, sgd, train
 
 pytestmark = pytest.mark.warm
 SCHEDULE = {0: 6, 2: 12, 5: 18}
@@ -69,3 +69,49 @@ def test_a_batch_that_is_assigned_or_a_schedule_with_no_start_is_refused():
         instep.Loader(points(9), 4).global_batch = 8
     with pytest.raises(instep.UsageError, match="begin at step 0"):
         instep.Loader(points(9), {5: 4})
+
+
+def counting(world, seen, lengths, schedule, **options):
+    def loss_fn(model, x):
+        kept = instep.carried()
+        kept["steps"] = kept.get("steps", 0) + 1
+        seen.extend((int(each), kept["steps"]) for each in x)
+        return instep.Sum(model(x).sum() * 0)
+
+    def lane(number, lanes):
+        return [torch.tensor([float(lanes * n + number)]) for n in range(lengths[number])]
+
+    model, drops = torch.nn.Linear(1, 1), options.pop("drop_last", False)
+    loader = instep.Loader(instep.Stream(lane), schedule, micro_batch=2, drop_last=drops)
+    return instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False, **options)
+
+
+def test_a_growing_stream_gives_a_batch_again_that_a_break_left_untrained():
+    def work(world):
+        trainer = counting(world, seen := [], [32, 32], {0: 4, 1: 8})
+        for stops_at in (2, None):
+            for batch in trainer.batches(4):
+                if trainer.steps == stops_at:
+                    break
+                trainer.step(batch)
+        return [sample for sample, _ in seen]
+
+    assert sorted(sample for each in on_all(2, work) for sample in each) == list(range(28))
+
+
+def test_a_batch_that_outgrows_its_stream_is_named():
+    def work(world):
+        train(counting(world, [], [6, 6], {0: 4, 1: 16}, drop_last=True), 3)
+
+    assert "shorter than the batch" in error_on(2, work, kind=instep.DataError)
+
+
+def test_carried_state_outlasts_a_resume_after_worker_0s_lane_has_ended():
+    def work(world, steps):
+        trainer = counting(world, seen := [], [2, 30], 4, run_dir="run")
+        for batch in trainer.batches(steps):
+            trainer.step(batch)
+        return seen[-1:]
+
+    on_all(2, work, 3)
+    assert on_all(1, work, 4) == [[(15, 3)]]  # It began anew when the batch shrank, at step 2.

@@ -77,3 +77,49 @@ def test_a_slow_worker_gets_less_and_exact_mode_keeps_its_bits(client, workers):
     bits, ran = zip(*on_all(workers, trained, client, True, exact=True), strict=True)
     assert set(bits) == {expected} and set(map(sum, zip(*ran, strict=True))) == {12}
     assert sum(min(each) == 1 for each in ran) >= 2, ran
+
+
+def test_no_worker_is_left_without_work_and_so_without_a_measured_speed():
+    (speeds := Speeds(3)).measured = [100.0, 1.0, 100.0]
+    assert all(speeds.deal_freely([500, 400, 300, 200]))
+
+
+@pytest.mark.parametrize("client", ["trainer", slow("dealer")])
+def test_workers_that_load_unequally_far_ahead_train_on_each_sample_once(client):
+    def work(world):
+        model, seen, data = mlp(), [], list(enumerate(points(16 * 12).tensors[0]))
+
+        def loss_fn(model, batch):
+            seen.extend(batch[0].tolist())
+            time.sleep(0.003 + 0.03 * world.rank)
+            return instep.Sum(model(batch[1]).sum() * 0)
+
+        if client == "trainer":
+            loader = instep.Loader(data, 16, micro_batch=2, num_workers=world.rank)
+            trainer = instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False)
+            for batch in trainer.batches(12):
+                trainer.step(batch)
+        else:
+            engine = instep.Engine(world, model, sgd(model))
+            for step in instep.Dealer(engine, DataLoader(data, 2, num_workers=world.rank), 8).epoch(
+                0
+            ):
+                engine.step(loss_fn, step)
+        return seen
+
+    assert sorted(itertools.chain(*on_all(2, work))) == list(range(16 * 12))
+
+
+def test_a_pass_with_a_collective_call_of_its_own_stays_evenly_dealt():
+    def work(world):
+        def loss_fn(model, x):
+            torch.distributed.all_reduce(torch.ones(1))
+            time.sleep(0.03 * world.rank)
+            return instep.Sum(model(x).sum() * 0)
+
+        engine = instep.Engine(world, model := mlp(), sgd(model))
+        for _ in range(10):
+            engine.step(loss_fn, list(points(4).tensors[0]))
+        return len(engine.share(4))
+
+    assert on_all(2, work) == [2, 2]

@@ -384,3 +384,40 @@ def test_global_batch_norm_takes_a_gradient_penalty_and_inputs_far_from_zero(dty
     model, batches = make(torch.float64), in_order(points(22), 11, 1)
     plain = plain_loop(model, sgd(model), lambda *both: loss_fn(*both).value, batches)
     assert_close(on_all(3, work), {name: each.double() for name, each in plain.items()}, tolerance)
+
+
+def test_global_batch_norm_within_a_global_loss_and_on_no_rows():
+    def make():
+        return nn.ModuleList(
+            [mlp().append(nn.BatchNorm1d(3)), nn.BatchNorm1d(3), nn.BatchNorm1d(6)]
+        ).double()
+
+    loss_fn = instep.GlobalLoss(
+        lambda model, batch: model[0](batch[0]) + model[2](batch[0][:0]).sum(),
+        lambda model, rows: model[1](rows * rows).pow(3).mean(),
+    )
+
+    def work(world):
+        model, loader = make(), instep.Loader(points(22), 11)
+        return train(instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False), 1)
+
+    plain = plain_loop(model := make(), sgd(model), loss_fn, in_order(points(22), 11, 1))
+    assert_close(on_all(2, work), plain, 1e-9)
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+def test_an_error_in_a_global_losss_first_pass_reaches_those_that_wait_in_batch_norm(layers):
+    def work(world):
+        def forward(model, batch):
+            hidden = model[:layers](batch[0])
+            if world.rank == 1:
+                raise KeyError("a bad sample")
+            return model[layers:](hidden)
+
+        model, loader = mlp().append(nn.BatchNorm1d(3).double()), instep.Loader(points(9), 9)
+        loss_fn = instep.GlobalLoss(forward, lambda _, rows: rows.pow(3).mean())
+        with pytest.raises(KeyError, match="a bad sample"):
+            train(instep.Trainer(world, model, sgd(model), loss_fn, loader, progress=False), 1)
+        return True
+
+    assert all(on_all(3, work))

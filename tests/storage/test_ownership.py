@@ -1,5 +1,6 @@
 """instep replaces and removes only what it wrote, and keeps what a launch has promised to."""
 
+import json
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 import instep
 from instep.report import page
+from instep.storage.pretrained import is_folder
 from tests.processes import contents, slow
 from tests.reference import cross_entropy, mlp, points, sgd
 
@@ -135,3 +137,78 @@ def test_export_replaces_its_own_file_and_no_other():
         with pytest.raises(instep.InstepError):
             instep.SavedRun("run").export(name)
     assert contents(".") == before
+
+
+def trainer_in(run_dir, **options):
+    model, loader = mlp(), instep.Loader(points(24), 4)
+    options |= {"run_dir": run_dir, "checkpoint_every": 1, "progress": False}
+    return instep.Trainer(instep.init(), model, sgd(model), cross_entropy, loader, **options)
+
+
+def trained_to(trainer, steps):
+    for batch in trainer.batches(steps):
+        trainer.step(batch)
+    return trainer
+
+
+def test_a_job_that_has_left_its_loop_writes_nothing_over_its_successor():
+    def work():
+        first = trained_to(trainer_in("run"), 2)
+        trained_to(trainer_in("run"), 6)
+        before = instep.init().broadcast(contents("run"))
+        first.log(late=1), first.set_metrics(late=1)
+        with pytest.raises(instep.CheckpointError, match="Another job has used"):
+            trained_to(first, 4)
+        return contents("run") == before
+
+    assert instep.launch(work)
+
+
+def test_dropping_an_old_loop_leaves_a_new_trainer_its_lease():
+    def work():
+        old = trainer_in("memory://run")
+        old.step(next(batches := old.batches(9)))
+        new = trainer_in("memory://run")
+        batches.close()
+        return trained_to(new, 3).summary["steps"]
+
+    assert instep.launch(work, workers=1) == 3
+
+
+def test_a_checkpoint_that_has_lost_its_manifest_is_passed_over():
+    instep.launch(lambda: trained_to(trainer_in("run"), 3).steps)
+    max(Path("run/checkpoints").glob("*/manifest.json")).unlink()
+    assert instep.launch(lambda: trained_to(trainer_in("run"), 5).steps) == 5
+    assert [each.steps for each in instep.SavedRun("run").checkpoints()][-3:] == [3, 4, 5]
+
+
+def test_a_fork_of_a_run_without_marks_spares_a_users_model():
+    def work():
+        trained_to(trainer_in("old"), 2)
+        described = json.loads(Path("old/run.json").read_text())
+        Path("old/run.json").write_text(json.dumps(described | {"marks": 0}).replace("marks", "x"))
+        Path("new").mkdir()
+        with open("new/model.pt", "wb") as file:
+            torch.save({"mine": torch.ones(1)}, file)
+        trained_to(trainer_in("new", start_from="old"), 4)
+
+    instep.launch(work, workers=1)
+    assert "mine" in torch.load("new/model.pt") and Path("new/model.instep.pt").exists()
+
+
+def test_a_fork_goes_back_to_a_best_that_came_after_its_start():
+    def work():
+        trainer = trainer_in("run", keep=instep.Keep(1, every=2, lowest="loss"))
+        for batch in trainer.batches(5):
+            trainer.step(batch)
+            trainer.save(score=-trainer.steps if trainer.steps % 2 else 0)
+
+    instep.launch(work, workers=1)
+    fork = instep.SavedRun("run").fork("fork", 2)
+    fork.rewind("best")
+    assert fork.checkpoint().steps == fork.checkpoint("best").steps == 5
+
+
+@pytest.mark.parametrize("name", ["out/llama-3.2-1b", "out/v1.5/", "out", "s3://bucket/a.b/model"])
+def test_a_name_without_a_suffix_is_a_folder(name):
+    assert is_folder(name) and not is_folder(f"{name}.pt")

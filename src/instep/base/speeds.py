@@ -34,14 +34,16 @@ class Speeds:
         return before - after > max(_LEAST_SHARE * before, _LEAST_SECONDS * bool(self.measured))
 
     def deal_freely(self, costs: Sequence[float]) -> list[list[int]]:
-        """The dearest first, each to the worker that would end soonest with it."""
+        """The dearest first, each to the worker that would end soonest with it, and none idle."""
         speeds = self.measured or self._equal
         if not self._is_worth(sum(costs) / len(speeds) / min(speeds), sum(costs) / sum(speeds)):
             speeds = self._equal
         dealt: list[list[int]] = [[] for _ in speeds]
         loads = [0.0] * len(speeds)
-        for number in sorted(range(len(costs)), key=lambda each: -costs[each]):
-            rank = min(range(len(speeds)), key=lambda r: (loads[r] + costs[number]) / speeds[r])
+        for done, number in enumerate(sorted(range(len(costs)), key=lambda each: -costs[each])):
+            idle = [rank for rank, share in enumerate(dealt) if not share]
+            ranks = idle if len(costs) - done <= len(idle) else range(len(speeds))
+            rank = min(ranks, key=lambda r: (loads[r] + costs[number]) / speeds[r])
             dealt[rank].append(number)
             loads[rank] += costs[number]
         return list(map(sorted, dealt))

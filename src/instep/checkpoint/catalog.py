@@ -76,9 +76,7 @@ class Listing(NamedTuple):
 
     @property
     def last_serial(self) -> int:
-        return max(
-            [self.highest, *(e.serial for e in self.entries), *(r.last for r in self.rewinds)]
-        )
+        return max([self.highest, *(r.last for r in self.rewinds)])
 
 
 def superfluous(

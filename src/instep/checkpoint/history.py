@@ -1,5 +1,6 @@
 """Going back to a checkpoint, and starting a new run from one. The caller holds the lock."""
 
+import json
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -9,6 +10,7 @@ from instep.checkpoint.catalog import Catalog, Entry, Listing, Rewind, is_curren
 from instep.checkpoint.manifest import CHECKPOINTS, Damaged
 from instep.checkpoint.reading import Reader
 from instep.errors import CheckpointError, UsageError
+from instep.storage.files import json_bytes
 from instep.storage.logs import METRICS, Logs, length_before
 from instep.storage.ownership import OwnedFolder
 
@@ -83,7 +85,7 @@ def fork(source: OwnedFolder, entry: Entry, target: OwnedFolder, asked: Which = 
         return data
 
     if (described := source.read("run.json")) is not None:
-        target.write("run.json", described)
+        target.write("run.json", json_bytes(json.loads(described) | {"marks": True}, indent=2))
     logs.replace(METRICS, _log_up_to(source, listing, entry))
     logs.add_event("fork", step=entry.steps, source=source.location)
     logs.upload()
@@ -120,6 +122,7 @@ def whole_files(
 def _log_up_to(folder: OwnedFolder, listing: Listing, entry: Entry) -> bytes:
     name = METRICS
     if not is_current(entry.serial, listing.rewinds):
-        name = next(each.log for each in listing.rewinds if each.log and each.last >= entry.serial)
+        logs = (each.log for each in listing.rewinds if each.log and each.last >= entry.serial)
+        name = next(logs, METRICS)  # A fork has no log of a best that came after its start.
     log = folder.read(name) or b""
     return log[: length_before(log, entry.steps + 1)]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import or_
 from typing import Any, TypeVar
 
 from instep.base.state import Restored, Selector
 from instep.checkpoint import encoding, format1, manifest
-from instep.checkpoint.catalog import Catalog, Entry, Listing
+from instep.checkpoint.catalog import DATA, Catalog, Entry, Listing
 from instep.checkpoint.manifest import CHECKPOINTS, MISSING, Damaged
 from instep.checkpoint.reading import Reader, WorkerStates
 from instep.comm.collectives.failures import on_all
@@ -92,10 +93,24 @@ class Resume:
         self._folder.choose_newest(
             {r: (entry in s.entries, len(s.rewinds), s.last_serial) for r, s in listings.items()}
         )
+        self._complete_commit(entry)
         behind = [writer for writer, seen in listings.items() if seen.rewinds != self.rewinds]
         if behind:
             write = self._catalog.set_rewinds
             self._on_all(lambda: write(self.rewinds) if rank in behind else None)
+
+    def _complete_commit(self, entry: Entry) -> None:
+        """After a kill between two disks' commits. A disk prunes the files that it sees unnamed."""
+        name, stem = f"{entry.name}/{manifest.NAME}", f"{DATA}/{entry.serial:06d}-"
+        held = {writer: seen.sizes for writer, seen in self._listings.items()}
+        late = [w for w in held if name not in held[w] and any(f.startswith(stem) for f in held[w])]
+        if late:
+            files, rank = self._folder.files, self._world.rank
+            holder = next(writer for writer in held if name in held[writer])
+            data = files.read(f"{CHECKPOINTS}/{name}") if rank == holder else None
+            data = self._world.group.broadcast("resuming", data, holder)
+            commit = partial(files.add_folder, f"{CHECKPOINTS}/{entry.name}", manifest.NAME, data)
+            self._on_all(lambda: commit() if rank in late else None)
 
     def _read(self, entry: Entry, selectors: Sequence[Selector]) -> Restored:
         world, files, where = self._world, self._folder.files, self._catalog.where(entry)

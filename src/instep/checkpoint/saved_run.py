@@ -93,6 +93,8 @@ class SavedRun:
         """Write those weights as `trainer.export` does, with one tensor in memory at a time."""
         with self._opened(which) as (state, value, shared):
             if is_folder(path):
+                if "n_averaged" in state:  # The best weights are an AveragedModel's.
+                    state = {key.removeprefix("module."): each for key, each in state.items()}
                 types = {
                     key: each.type if isinstance(each, encoding.Stored) else each
                     for key, each in state.items()

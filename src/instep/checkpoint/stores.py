@@ -24,7 +24,7 @@ from instep.world import World
 
 
 class CheckpointStore(Protocol):
-    """Every worker must call `save`, `load` and `lock_if_unchanged`. Their errors are on all."""
+    """Every worker must call `save` and `load`. Their errors are on all."""
 
     def expect(self, tensors: Iterable[torch.Tensor]) -> None:
         """Local. Most of a checkpoint will be those tensors, so it may get ready for them."""
@@ -53,7 +53,7 @@ class CheckpointStore(Protocol):
         """Give the parts the newest whole checkpoint. False if the run is new."""
 
     def lock_if_unchanged(self) -> bool:
-        """Take the store again. False if it is gone, or another job has used it since."""
+        """Local. Take the store again. False if it is gone, or another job has used it since."""
 
 
 def make_store(world: World, folder: RunFolder, keep: Keep) -> CheckpointStore:
@@ -77,7 +77,7 @@ class NoStore:
         return False
 
     def lock_if_unchanged(self) -> bool:
-        return False
+        return True
 
 
 class FolderStore:
@@ -170,10 +170,9 @@ class FolderStore:
         return True
 
     def lock_if_unchanged(self) -> bool:
-        def is_ours() -> bool:
-            if self._folder.files.size("run.json") is None or not self._folder.try_lock():
-                return False
-            listing = self._catalog.list()
-            return listing.last_serial <= self._serial and len(listing.rewinds) <= self._rewinds
-
-        return False not in self._folder.on_writers("the end of the script", is_ours)
+        if not self._folder.is_writer:
+            return True
+        if self._folder.files.size("run.json") is None or not self._folder.try_lock():
+            return False
+        listing = self._catalog.list()
+        return listing.last_serial <= self._serial and len(listing.rewinds) <= self._rewinds

@@ -236,7 +236,6 @@ class Writer:
                     "that folder."
                 )
         folder.upload_logs()
-        folder.verify_lock()
         own = [each.own_document for each in written]
         whole = {**described, "shared": document, "own": own, "files": files}
         # From here on the checkpoint counts.

@@ -90,6 +90,12 @@ class Dealer:
         self._load = _Loading(plain, self._world.seed, self._is_indexed)
         if self._is_indexed:
             _require_one_data_set(self._world, plain.dataset)
+            # A step is dealt when it is planned, so all workers must plan equally far ahead.
+            processes, factor = min(
+                self._world.gather((plain.num_workers, plain.prefetch_factor or 0))
+            )
+            ahead = {"num_workers": processes, "prefetch_factor": factor}
+            settings = settings | ahead if processes else {"generator": plain.generator}
             if plain.worker_init_fn:
                 settings["worker_init_fn"] = partial(_start, plain.worker_init_fn, plain.dataset)
             settings |= {"sampler": _Restartable(lambda: self._plan()), "batch_size": None}

@@ -3,13 +3,13 @@
 from collections.abc import Generator
 from contextlib import closing
 from itertools import count, islice
-from typing import Any
+from typing import Any, cast
 
 from instep.base.batches import LocalBatch
 from instep.base.state import Restored, Snapshot
 from instep.data.lane_source import LaneSource
 from instep.data.loader import Loader
-from instep.errors import UsageError
+from instep.errors import DataError, UsageError
 
 
 class GrowingLanes:
@@ -25,6 +25,7 @@ class GrowingLanes:
             )
         if any(share.step > 1 for share in lanes.deal):
             raise UsageError("A sharded model in exact mode cannot have a Stream's batch grow.")
+        self._start = Snapshot(keeps_shared=True)
         #: The steps of earlier epochs and of this one, and whether the last was given back.
         self._before, self._taken, self._is_back = 0, 0, False
 
@@ -32,6 +33,8 @@ class GrowingLanes:
         return getattr(self._lanes, name)
 
     def batches(self) -> Generator[LocalBatch, None, None]:
+        if self._is_back:
+            self._lanes.load(cast(Restored, self._start))
         with closing(self._lanes.batches()) as small:
             for number in count(self._taken):
                 wanted = self._schedule.at(self._before + number) // self._schedule.at(0)
@@ -39,6 +42,8 @@ class GrowingLanes:
                 self._lanes.save(self._start)
                 parts = list(islice(small, wanted))
                 if len(parts) < (wanted if self._drops else 1):
+                    if not number:
+                        raise DataError("The stream's epoch is shorter than the batch has grown.")
                     return
                 self._taken, self._is_back = number + 1, False
                 yield self._joined(number, parts)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from instep.base.batches import MicroBatch
 from instep.base.means import widened
 from instep.comm.collectives.group import Group
 from instep.engine.hooks import Hook, Pass
@@ -59,17 +60,34 @@ class GlobalBatchNorm(Hook):
             )
         ranks = [rank for rank in self._group.members if busy >> rank & 1]
         self._peers, self._is_over, this.exchanges = self._group.among(ranks), False, True
-        self._replacing = replacing_batch_norm(
-            self._layers, partial(_over_workers, self._add_up, this.shared)
-        )
+        self._is_paused, self._shared = False, this.shared
+        self._replacing = replacing_batch_norm(self._layers, self._normalise)
         self._replacing.__enter__()
         return True
 
     def end_micro_batches(self) -> Sequence[int]:
         self._replacing.__exit__(None, None, None)
-        if not self._is_over:  # A worker that still waits for a sum learns that none will come.
-            self._exchange(None)
+        self.between_passes()
         return ()
+
+    def between_passes(self) -> None:
+        # A worker that still waits for a sum learns that none will come.
+        if not self._is_over and not self._is_paused:
+            self._exchange(None)
+        self._is_paused = True
+
+    def before_forward(self, micro_batch: MicroBatch) -> None:
+        self._is_paused = False
+
+    def _normalise(self, *arguments: Any, **settings: Any) -> torch.Tensor:
+        """A `GlobalLoss`'s loss has all rows on every worker."""
+        found = (
+            None
+            if self._is_paused
+            else _over_workers(self._add_up, self._shared, *arguments, **settings)
+        )
+        settings["training"] = True
+        return F.batch_norm(*arguments, **settings) if found is None else found
 
     def _add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         total = None if self._is_over else self._exchange(tensor.detach().cpu().numpy())
@@ -169,14 +187,17 @@ def _over_workers(
     bias: Any,
     momentum: float,
     eps: float,
-) -> torch.Tensor:
+) -> torch.Tensor | None:
+    """None where no worker has a row."""
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     own, channels = values[:, 0].numel(), values.shape[1]
     mean, variance = map(widened, _Moments.apply(values))
     mine = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * own
     sums = _Sum.apply(mine, add_up)
+    if not (count := sums[-1].item()):
+        return None
     shared += [sums] * sums.requires_grad
-    if (count := sums[-1].item()) == 1:
+    if count == 1:
         raise UsageError(
             "A global batch of one sample met BatchNorm, which needs two. Pass drop_last=True."
         )

@@ -112,18 +112,20 @@ class CarriedState(Hook):
         return nested.map_tensors(state, copy)
 
     def save(self, snapshot: Snapshot) -> None:
+        if self.is_used:
+            snapshot.shared["carries"] = True
         if self._kept:
             snapshot.own["carried"] = self._kept
 
     def select(self, restored: Restored) -> None:
-        # Worker 0 always has a micro-batch. Which ones a worker gets follows the size and layout.
-        if "carried" in restored.workers[0]:
+        # Which micro-batches a worker gets follows the size and the layout.
+        if "carries" in restored.shared or "carried" in restored.workers[0]:
             by_worker = (theirs.get("carried", {}) for theirs in restored.workers)
             restored.own["carried"] = {k: v for theirs in by_worker for k, v in theirs.items()}
 
     def load(self, restored: Restored) -> None:
         self._kept = restored.own.get("carried", {})
-        self.is_used = bool(self._kept)
+        self.is_used = "carried" in restored.own
 
 
 def _are_alike(a: Any, b: Any) -> bool:

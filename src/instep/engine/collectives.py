@@ -31,7 +31,7 @@ class OnCollective(TorchFunctionMode):
 class UnevenCollectives(Hook):
     """Stops a pass before a call that a worker with fewer micro-batches would never join.
 
-    It watches only the first step whose micro-batches do not divide by the workers.
+    It watches only the first step in which the workers have unequal numbers of them.
     """
 
     def __init__(self, world: World) -> None:
@@ -39,7 +39,8 @@ class UnevenCollectives(Hook):
 
     def begin(self, this: Pass) -> bool:
         self._micro_batches = this.batch.global_micro_batches
-        if self._cleared or not self._micro_batches % self._world.size:
+        shares = {len(each) for each in this.batch.deal or ()}
+        if self._cleared or not (self._micro_batches % self._world.size or len(shares) > 1):
             self.wakes_at = math.inf
             return False
         self._mode = OnCollective(self._refuse).__enter__()
@@ -49,9 +50,10 @@ class UnevenCollectives(Hook):
         if not self._world.group.calls.current.name:  # Otherwise it is one of instep's own.
             raise UsageError(
                 f"The pass calls torch.distributed.{name}, which every worker must join, but this "
-                f"step's {self._micro_batches} micro-batches do not divide among the "
+                f"step's {self._micro_batches} micro-batches do not divide evenly among the "
                 f"{self._world.size} workers. Choose global_batch and micro_batch so that they do, "
-                "with drop_last=True. For a loss over all rows, use instep.GlobalLoss."
+                "with drop_last=True and balance=False. For a loss over all rows, use "
+                "instep.GlobalLoss."
             )
 
     def end_micro_batches(self) -> Sequence[int]:

@@ -49,7 +49,7 @@ class Pass:
 class Hook:
     """Work around the micro-batches that only some models or some steps need."""
 
-    #: `begin` is not called before this `Pass.age`, unless the epoch or the batch's size changes.
+    #: `begin` is not called before this `Pass.age`, unless the epoch or the batch's cut changes.
     wakes_at: float = 0
 
     def begin(self, this: Pass) -> bool:
@@ -58,6 +58,9 @@ class Hook:
 
     def before_forward(self, micro_batch: MicroBatch) -> None:
         """A loss with two passes calls it twice."""
+
+    def between_passes(self) -> None:
+        """A loss with two passes has ended its first, perhaps in an error."""
 
     def after_backward(self, micro_batch: MicroBatch) -> None:
         """The model's buffers are still as this micro-batch left them."""

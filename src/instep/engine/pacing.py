@@ -9,6 +9,7 @@ from instep.base.speeds import Speeds
 from instep.comm.collectives.group import Group
 from instep.device import Mark
 from instep.engine.hooks import Hook, Pass
+from instep.internals import collectives_so_far
 
 # A window is at least this long, so the exchange at its end costs a small model nothing.
 _WINDOW_SECONDS = 0.05
@@ -22,20 +23,27 @@ class Pacing(Hook):
         self._passes: list[tuple[Mark, Mark, float, float]] = []
         self._windows: deque[Sequence[float]] = deque(maxlen=_WINDOWS)
         self._length = 1
+        #: A pass has made a collective call, which needs as many micro-batches on each worker.
+        self._keeps_step = False
 
     def begin(self, this: Pass) -> bool:
-        if this.batch.global_micro_batches <= self._group.size:
+        if self._keeps_step or this.batch.global_micro_batches <= self._group.size:
             self.wakes_at = math.inf
             return False
         self._work = this.batch.samples if this.batch.work is None else this.batch.work
         self._began, self._waited = Mark(self._device), self._group.calls.seconds
+        self._collectives = collectives_so_far()
         return this.age > _WARMING_STEPS
 
     def end_micro_batches(self) -> Sequence[int]:
         self._ended, self._waited = Mark(self._device), self._group.calls.seconds - self._waited
+        self._keeps_step = collectives_so_far() != self._collectives
         return ()
 
     def commit(self, applied: object) -> None:
+        if self._keeps_step:
+            self._speeds.measured = None
+            return
         self._passes.append((self._began, self._ended, self._waited, self._work))
         # A device may still be in the last pass, and the host must not wait for it.
         if len(self._passes) < self._length + (self._device.type != "cpu"):

@@ -116,7 +116,7 @@ class Parts:
         self.setups: dict[Choice, Setup] = {}
         #: Reducers' states from a checkpoint, until the reducer is made.
         self._restored: dict[Choice, dict[str, Any]] = {}
-        self._kind: tuple[int, int] | None = None
+        self._kind: tuple[int, ...] | None = None
 
     def describe_pass(
         self, choice: Choice, batch: LocalBatch, loss_fn: LossFunction | None
@@ -130,8 +130,9 @@ class Parts:
         if self.world.exact and batch.cut == "script":
             # Their number decides who sends what in an exact sum, so the sum itself cannot tell.
             self.world.group.gather(f"{pass_id} of {batch.size}")
-        if self._kind != (pass_id.epoch, batch.global_samples):
-            self._kind = pass_id.epoch, batch.global_samples
+        kind = pass_id.epoch, batch.global_samples, batch.global_micro_batches, batch.deal is None
+        if self._kind != kind:
+            self._kind = kind
             for hook in self.hooks:
                 hook.wakes_at = 0
         # The loss's true count is known only after the reduction. It is mostly the samples, so

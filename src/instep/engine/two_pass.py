@@ -8,8 +8,10 @@ import torch
 
 from instep.base import means
 from instep.base.batches import MicroBatch
+from instep.comm.collectives.failures import raise_on_all
 from instep.comm.collectives.group import Group
 from instep.engine import losses
+from instep.engine.batch_norm import LeftEarly
 from instep.engine.compiling import Compiler
 from instep.engine.global_loss import GlobalLoss, gather_rows, joined, own_copy
 from instep.engine.hooks import Pass
@@ -46,7 +48,12 @@ class TwoPassLoss:
             mine = self._first_pass()
         except Exception as error:
             mine = error
-        rows = gather_rows(self._group, "step", mine, self._world.device)
+        for hook in this.hooks:
+            hook.between_passes()
+        left = mine if isinstance(mine, LeftEarly) else None  # It may follow from another's error.
+        rows = gather_rows(self._group, "step", [] if left else mine, self._world.device)
+        if this.exchanges:
+            raise_on_all(self._group, "step", left)
         self._values: means.Values = {}
         self._parameter_gradients: Any = ()
         self._empty: Empty = False

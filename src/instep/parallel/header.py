@@ -46,6 +46,7 @@ class Header:
         self._flags.fill(0)
         self._flags[SAMPLES] = batch.samples
         self._batch = batch._replace(micro_batches=[])
+        self._shares = tuple(map(len, batch.deal or ()))
         self._unlisted: list[tuple[int, means.Key, float, float]] = []
         #: Gradients that travel beside the buffer, by the parameter's index: this worker's, and
         #: after `read` all workers', in the order of the micro-batches.
@@ -67,7 +68,10 @@ class Header:
         for bit in range(REQUEST_BITS if end.requests else 0):
             flags[bit] = end.requests >> bit & 1
         if not self._group.singleton:
-            flags[TAG] = hash((*end.id, self._batch.global_samples, end.checksum)) >> _TAG_BITS & 1
+            flags[TAG] = (
+                hash((*end.id, self._batch.global_samples, self._shares, end.checksum)) >> _TAG_BITS
+                & 1
+            )
         if self._among_hosts is None:
             flat.add_flags(flags)
         else:
@@ -84,7 +88,8 @@ class Header:
             pending = self._pending(header, Readback(header))
         if not (equal := set(flags[TAG]) <= {0, self._group.size}):
             # All workers see this. If they are at different steps, each raises the same error.
-            self._group.gather(f"{end.id} of {self._batch.size}")
+            dealt = f", dealt as {self._shares}" * bool(self._shares)
+            self._group.gather(f"{end.id} of {self._batch.size}{dealt}")
         requests = 0
         if any(flags[:REQUEST_BITS]):
             requests = sum(1 << bit for bit in range(REQUEST_BITS) if flags[bit])

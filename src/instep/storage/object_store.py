@@ -87,6 +87,8 @@ class ObjectFolder:
                         f"{self._patience:.0f} s."
                     )
             time.sleep(pause)
+            if verb in ("write", "remove") and name != ".lease":  # It may have run out meanwhile.
+                self._lease.verify()
             pause, has_told = min(2 * pause, _LONGEST_PAUSE), True
 
     def _error(self, verb: str, name: str, error: Exception) -> CheckpointError:

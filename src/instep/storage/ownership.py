@@ -6,8 +6,8 @@ and needs no record of its own. A file that is not known is somebody else's.
 
 import json
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from instep.errors import CheckpointError
@@ -19,7 +19,8 @@ MARK = "written by instep"
 BLANK_MARK = b"\n \t \t\t \n"
 _ENDS = 512
 _PIECES = re.compile(r"checkpoints/data/\.?\d{6,}-[0-9a-f]{8}-(shared|worker-\d+)\b.*")
-_IN_A_CHECKPOINT = re.compile(r"checkpoints/\d{6,}-step-\d+(\.damaged)?/(.+)")
+_A_CHECKPOINT = re.compile(r"checkpoints/\d{6,}-step-\d+(\.damaged)?")
+_IN_A_CHECKPOINT = re.compile(rf"{_A_CHECKPOINT.pattern}/(.+)")
 _FORMAT_1 = ("SHA256SUMS", "shared.pt", "workers.pt")
 _RUN_FILES = ("run.json", "metrics.jsonl", "timeline.jsonl", "checkpoints/rewinds.json")
 
@@ -40,6 +41,8 @@ class OwnedFolder:
         """Whether there is no such file, or one that instep wrote."""
         if _PIECES.fullmatch(name) or (size := self.plain.size(name)) is None:
             return True
+        if _A_CHECKPOINT.fullmatch(name):  # Only as a folder that has lost all its files.
+            return f"{name.partition('/')[2]}/" in self.plain.sizes("checkpoints")
         if inner := _IN_A_CHECKPOINT.fullmatch(name):
             head = self._ends(f"{name.removesuffix(inner[2])}manifest.json")[0]
             is_manifest = bool(re.search(rb'"xxh128"|"instep"|"facts"|"disks"|"parts"', head))
@@ -110,10 +113,12 @@ class OwnedFolder:
         self._lock.verify()
         self.plain.write(name, *parts)
 
-    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
         self.require_free(name)
-        self._lock.verify()
-        return self.plain.writing(name)
+        with self.plain.writing(name) as file:
+            yield file
+            self._lock.verify()  # The file takes its place only now.
 
     def add_folder(self, name: str, file: str, data: bytes) -> None:
         self.require_free(f"{name}/{file}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,8 @@ _ENTRIES = ("model.safetensors", "model.safetensors.index.json", "adapter_config
 
 def is_folder(location: locations.Location) -> bool:
     text = os.fspath(location)
-    return text.endswith("/") or os.path.isdir(text) or "." not in text.rpartition("/")[2]
+    # "llama-3.2-1b" has no suffix.
+    return os.path.isdir(text) or not re.search(r"\.[A-Za-z]\w*$", text)
 
 
 class Pretrained:
@@ -37,6 +39,12 @@ class Pretrained:
                 ".safetensors. The command chooses a checkpoint with --checkpoint."
             )
         self._recipe, self._tensors = recipe, recipe["tensors"]
+        if lacking := [
+            each["base"] for each in self._tensors.values() if each["base"] not in state
+        ]:
+            raise UsageError(
+                f"These weights are another model's, without {lacking[0]}. Export a file."
+            )
         files: list[dict[str, TensorType]] = [{}]
         size = 0
         for key, parts in self._tensors.items():
@@ -68,6 +76,8 @@ class Pretrained:
         (folder := locations.open_folder(location)).create()
         for name in (*_ENTRIES, *texts, *self._files):
             folder.require_free(name)
+        if _ENTRIES[1] in texts:  # Or after a kill it would name old files beside new ones.
+            folder.remove([_ENTRIES[1]])
         for name, types in self._files.items():
             with folder.writing(name) as file:
                 made = (_merged(self._tensors[key], fetch) for key in types)

@@ -26,6 +26,8 @@ _OPENING = "opening the run's folder"
 _COPYING = "copying a checkpoint"
 # Small files travel together, up to about this much.
 _ROUND_BYTES = 32 << 20
+# By location. A notebook may drop an old trainer's loop while its successor is training.
+_last_to_lock: dict[str, int] = {}
 
 
 class RunFolder:
@@ -84,6 +86,7 @@ class RunFolder:
     def try_lock(self) -> bool:
         """Local."""
         self.files.create()
+        _last_to_lock[self.location] = id(self)
         return self._lock.acquire()
 
     def lock(self) -> None:
@@ -100,7 +103,7 @@ class RunFolder:
 
     def unlock(self) -> None:
         """Local."""
-        if self.is_writer:
+        if self.is_writer and _last_to_lock.get(self.location) == id(self):
             self._lock.release()
 
     def copy_between_disks(self, group: Group, wanted: Collection[str], held: set[str]) -> None:

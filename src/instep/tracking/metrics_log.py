@@ -115,6 +115,8 @@ class MetricsLog:
                 tracker.flush()
         if not self._folder.is_writer or not rows:
             return
+        if self._folder.files.is_local:
+            self._folder.verify_lock()
         with files.writing(self._path), self._path.open("ab") as log:
             with _mapped(self._path) as written:
                 length = length_before(written, rows[0]["step"])

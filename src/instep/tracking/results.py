@@ -44,12 +44,10 @@ class Results:
                 )
             for change in self._unlogged_changes:
                 self._folder.add_event("override", **change)
-            if not resumed or self._unlogged_changes or self._folder.files.size("run.json") is None:
-                marks = (
-                    {}
-                    if resumed and b'"marks"' not in (self._folder.files.read("run.json") or b"")
-                    else {"marks": True}
-                )
+            before = self._folder.files.read("run.json") if resumed else None
+            if before is None or self._unlogged_changes:
+                # Without that key, the folder may hold instep's files from before they had marks.
+                marks = {"marks": True} if before is None or b'"marks"' in before else {}
                 self._folder.write("run.json", files.json_bytes(description | marks, indent=2))
 
         for change in self._unlogged_changes:

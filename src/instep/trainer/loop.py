@@ -1,7 +1,7 @@
 """The loop over epochs and batches, and what happens between two steps."""
 
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
@@ -33,7 +33,7 @@ class Loop:
         #: `_opened`: the epoch's batch loop has begun, in this attempt or an earlier one.
         self._epoch, self._opened, self._finished = 0, False, False
         self._limit: int | None = None
-        self._exhausted = self._has_skipped = False
+        self._exhausted = self._has_skipped = self._has_left = False
         #: What leaving the loop must undo, while the script is inside it.
         self._inside: ExitStack | None = None
         #: The epoch whose code the script is running.
@@ -103,6 +103,13 @@ class Loop:
         if self.is_inside and not now:
             self.run.requests.ask_to_save(by_user=True)
 
+    def write(self, action: Callable[[], None]) -> None:
+        """Local. Nothing is written to a folder that another job has taken since the loop."""
+        if self._has_left and not self.is_inside:
+            self.run.saver.write_if_unchanged(action)
+        else:
+            action()
+
     def save_before_batch(self) -> None:
         """Keep the last good step, where all workers have just refused this one."""
         is_untouched = self.batch is not None and not self._position.has_updated
@@ -127,6 +134,8 @@ class Loop:
     def _enter(self) -> ExitStack:
         self._close()  # An earlier loop that the script has not read to its end.
         run = self.run
+        if self._has_left:
+            run.saver.lock_again()
         run.folder.lock()
         run.results.reopen()
         self._inside = inside = ExitStack()
@@ -143,7 +152,7 @@ class Loop:
             self._inside.close()
 
     def _leave(self) -> None:
-        run, self._inside = self.run, None
+        run, self._inside, self._has_left = self.run, None, True
         run.monitor.stop(self._epoch, self._position.steps)
         run.saver.note_pause()
         run.folder.unlock()

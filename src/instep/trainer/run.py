@@ -66,7 +66,10 @@ class Run:
 
         indexer = parts.shortcuts.batch_indexer if parts.options.tune else None
         least, in_turn = 1 + checks.has_batch_norm(parts.modules), parts.strategy.deals_in_turn
-        self.source = make_source(world, loader, True, least, in_turn, indexer, parts.speeds)
+        # A batch is dealt when it is planned, so all workers must plan equally far ahead.
+        plans_alike = len(world.group.first_two("Trainer", loader.num_workers)) == 1
+        speeds = parts.speeds if plans_alike else None
+        self.source = make_source(world, loader, True, least, in_turn, indexer, speeds)
         self.folder = folder = RunFolder(world, options.run_dir)
         self._store = make_store(world, folder, options.keep)
         trackers: list[Tracker] = [*options.trackers]

@@ -1,6 +1,6 @@
 """Gives the parts to the checkpoint store, and knows what the last checkpoint lacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import or_
@@ -108,7 +108,7 @@ class Saver:
                 f"the steps after step {self._saved_steps} are not saved, since the script changed "
                 "the model after it left the loop. Call trainer.save() or trainer.finish() first.",
             )
-        elif self.store.lock_if_unchanged():
+        elif self.folder.is_given and self._all_lock():
             try:
                 self.save_outside_loop()
             except NonFiniteError as error:  # The script has caught that, and has its own status.
@@ -119,16 +119,35 @@ class Saver:
             self.save()
             self.folder.on_writers("checkpoint", self.folder.upload_logs)
 
+    def _all_lock(self) -> bool:
+        return False not in self.folder.on_writers("locking the run", self.store.lock_if_unchanged)
+
+    def lock_again(self) -> None:
+        """Outside the loop the folder is not held, and another job may have used it."""
+        if self.folder.is_given and not self._all_lock():
+            self.folder.unlock()
+            raise CheckpointError(self._taken())
+
+    def _taken(self) -> str:
+        return (
+            f"Another job has used {self.folder.location} since this one left its loop, or it "
+            "is gone, so this one writes no more there."
+        )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Outside the loop the folder is not held, and another job may have used it."""
-        if self.folder.is_given and not self.store.lock_if_unchanged():
-            self.folder.unlock()
-            raise CheckpointError(
-                f"Another job has used {self.folder.location} since this one left its loop, or it "
-                "is gone, so this one writes no more there."
-            )
+        self.lock_again()
         try:
             yield
+        finally:
+            self.folder.unlock()
+
+    def write_if_unchanged(self, write: Callable[[], None]) -> None:
+        """Local. For a log's row or a metric that comes after the loop."""
+        try:
+            if self.store.lock_if_unchanged():
+                write()
+            else:
+                self.world.warn("taken", self._taken())
         finally:
             self.folder.unlock()

@@ -227,7 +227,7 @@ class Trainer:
             )
         self._record(logged)
         if not self._loop.repeats_start:
-            self._run.results.set_metrics(plain)
+            self._set_metrics(plain)
         if is_best:
             self._loop.save_or_request()
         return means
@@ -250,7 +250,7 @@ class Trainer:
 
     def set_metrics(self, **values: Any) -> None:
         """Add to the last evaluation's values, which `summary.json` reports. Local, as `log` is."""
-        self._run.results.set_metrics(self._run.results.metrics | checks.loggable(values))
+        self._set_metrics(self._run.results.metrics | checks.loggable(values))
 
     def save(self, *, score: float | None = None, now: bool = False) -> None:
         """Ask for a checkpoint when the loop next advances or is left. Outside it, save now.
@@ -317,8 +317,14 @@ class Trainer:
         if not self._loop.repeats_start:
             self._run.log.record(values)
             if not self._loop.is_training:  # Otherwise the loop writes it.
-                self._run.log.write(sync=True)
-                self._run.folder.upload_logs()
+                self._loop.write(self._write_log)
+
+    def _write_log(self) -> None:
+        self._run.log.write(sync=True)
+        self._run.folder.upload_logs()
+
+    def _set_metrics(self, metrics: dict[str, Any]) -> None:
+        self._loop.write(partial(self._run.results.set_metrics, metrics))
 
     @contextmanager
     def _evaluating(self, call: str, model: nn.Module | None) -> Iterator[Evaluation]:
