@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from base64 import b64encode
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -22,6 +22,7 @@ import instep
 from instep.comm.collectives.objects import Messenger, pickled
 from instep.comm.plain_data import load_plain_data
 from instep.comm.secret import Secret, find_secret
+from instep.jobs.images.listing import Listing
 from instep.launcher.worker import Script
 from tests.processes import INSTEP, Running, free_port, outcome, slow, under, wait_until
 from tests.simulation import Links
@@ -131,6 +132,7 @@ def test_plain_data_is_all_that_workers_usually_send():
     sent = [1, 2.5, "a", b"b", None, {1}, range(3), OrderedDict(a=(1j,)), KeyError("a")]
     sent += [torch.bfloat16, torch.Size([2]), np.float32(2), instep.UsageError("a")]
     sent += [torch.arange(6.0).view(2, 3).T.bfloat16(), np.eye(2), np.array(["a"])]
+    sent += [Path("a"), np.str_("a"), defaultdict(float), deque([1]), Listing(Path(), ["a"])]
     assert repr(load_plain_data(pickled(sent))) == repr(sent)
 
 

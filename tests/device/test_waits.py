@@ -163,6 +163,14 @@ def test_no_mode_makes_the_host_wait(workers, mode, monkeypatch):
     assert shares_a_gpu or not waits
 
 
+def test_a_moving_average_in_state_may_have_buffers_on_the_cpu():
+    def work(world):
+        average = torch.optim.swa_utils.AveragedModel(WithState())
+        return with_everything(world, None, True, 12, state={"average": average})[1]
+
+    assert on_all(2, work) == [[12] * 6] * 2
+
+
 def test_a_wait_would_be_counted():
     ((_, _, waits),) = on_all(1, with_everything, None, True, 12, True)
     assert len(waits[12]) == 1

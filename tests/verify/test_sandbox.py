@@ -96,3 +96,14 @@ def test_where_nothing_protects_the_files_it_does_not_start_unasked():
     assert not Path("ran").exists()
     assert "took no step" in run(*command, "--unprotected", "script.py", status=2)
     assert Path("ran").exists()
+
+
+@pytest.mark.skipif(bool(os.geteuid()), reason="needs root")
+@pytest.mark.slow
+def test_a_working_folder_with_a_mount_inside_takes_new_files():
+    Path("data").mkdir()
+    reads = "assert open('data/rows').read() == 'a'; open('data/new', 'w'); open('new', 'w')"
+    Path("script.py").write_text(script(before_init=reads))
+    commands = f"mount -t tmpfs none data; printf a >data/rows; {' '.join(INSTEP)} verify script.py"
+    output = run("unshare", "--mount", "sh", "-ec", f"{commands}; ls . data")
+    assert "No problem found" in output and "\nnew" not in output and "\nruns" not in output

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -21,6 +22,7 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 _NOT_SETTINGS |= {"base_lrs", "_last_lr", "verbose"}
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 _UNKNOWN = "unknown"
+_first_seen: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Hyperparameters:
@@ -37,6 +39,11 @@ class Hyperparameters:
         self._schedulers = {k: v for k, v in state.items() if _is_scheduler(v)}
         self._groups = [[_settings_of(g) for g in each.param_groups] for each in optimizers]
         self._fresh = {k: copy.deepcopy(v.state_dict()) for k, v in self._schedulers.items()}
+        if self._schedulers:  # They have moved on, if a notebook makes its trainer again.
+            self._groups = list(map(_first_seen.setdefault, optimizers, self._groups))
+            self._fresh = {
+                k: _first_seen.setdefault(self._schedulers[k], v) for k, v in self._fresh.items()
+            }
         #: What the script gave when the run began, or when it last overrode a setting.
         self._in_force = self._as_given()
         self._override = set(override)
@@ -54,6 +61,8 @@ class Hyperparameters:
                 for name, value in (group | {"lr": _base_rate(group)}).items():
                     if name not in _RATES - {"lr"}:
                         found.setdefault(name, {})[f"{number}.{index}"] = _plain(value)
+                    elif "max_lr" in group:  # OneCycleLR keeps its settings only here.
+                        found.setdefault("lr", {})[f"{number}.{index}.{name}"] = _plain(value)
         for name, state in self._fresh.items():
             found[name] = dict(_flattened(state, ""))
         return found
@@ -77,8 +86,8 @@ class Hyperparameters:
             self._in_force[name] = given[name]
             self._apply(name)
             self._on_change(*change)
-        if any(name == "lr" or name in self._fresh for name, *_ in changes):
-            self._replay_schedules(recorded)
+        if changed := {name for name, *_ in changes if name == "lr" or name in self._fresh}:
+            self._replay_schedules(recorded, changed)
 
     def _recorded(self, restored: Restored) -> Settings:
         """Without a record, whatever the user overrides counts as changed."""
@@ -102,10 +111,12 @@ class Hyperparameters:
             for live, given in zip(optimizer.param_groups, groups, strict=False):
                 live.update({key: copy.deepcopy(given[key]) for key in names if key in given})
 
-    def _replay_schedules(self, recorded: Settings) -> None:
+    def _replay_schedules(self, recorded: Settings, names: set[str]) -> None:
         """Put each schedule where it would be, had the run begun with the script's settings."""
         stepped = {k: v for k, v in self._schedulers.items() if isinstance(v, LRScheduler)}
         stepped = {k: v for k, v in stepped.items() if not isinstance(v, ReduceLROnPlateau)}
+        # A replay begins from the first rate, and so would undo what a plateau has taken off.
+        stepped = stepped if names & {"lr", *stepped} else {}
         if stepped:
             self._apply("lr")
             self._in_force |= {k: v for k, v in self._as_given().items() if k in ("lr", *stepped)}

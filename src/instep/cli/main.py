@@ -46,7 +46,7 @@ def run(launch: LaunchFlags, is_module: bool, script: str, arguments: tuple[str,
 @instep.command(context_settings={"allow_interspersed_args": False})
 @option("-w --workers", POSITIVE, "N", "The workers to compare with one.  [default: 2]", default=2)
 @option("--steps", click.IntRange(min=2), "S", "The steps of each run.  [default: 8]", default=8)
-@option("--unprotected", bool, None, "Where the files cannot be protected, run without asking.")
+@option("--unprotected", bool, None, "Let the script change your files.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
@@ -62,7 +62,7 @@ def verify(
     target = _script(script, arguments, is_module)
     check_room(workers)
     with closing(Scratch()) as scratch:
-        if not scratch.confine() and not unprotected:
+        if not unprotected and not scratch.confine():
             _ask_to_run_unprotected()
         with closing(Server(warm=target.imports_torch_first())) as server:
             sys.exit(0 if verifying.verify(server, target, scratch, workers, steps) else 1)

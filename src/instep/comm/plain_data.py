@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections.abc import Collection
 from io import BytesIO
+from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,12 @@ from instep.errors import UsageError
 from instep.tensors.memory import raw
 
 _SMALL_BYTES = 1 << 16
+_NUMBERS_AND_TEXT = bool, int, float, complex, str, bytearray
+_CONTAINERS = tuple, list, dict, set, frozenset, range, slice
 _HARMLESS = {
-    "builtins": {
-        "bytearray",
-        "complex",
-        "dict",
-        "frozenset",
-        "int",
-        "list",
-        "range",
-        "set",
-        "slice",
-    },
-    "collections": {"Counter", "OrderedDict", "defaultdict"},
+    "builtins": {each.__name__ for each in (*_NUMBERS_AND_TEXT, *_CONTAINERS)},
+    "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
+    PosixPath.__module__: {"PosixPath", "PurePosixPath"},
     "datetime": {"datetime", "timedelta", "timezone"},
     "fractions": {"Fraction"},
     "torch": {"Size", "device"},
@@ -88,7 +82,7 @@ def _load_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) ->
 
 def reduce_array(value: Any) -> Any:
     """NumPy's own pickles can hold pointers. Its file format, without objects, cannot."""
-    is_plain = type(value) is np.ndarray or isinstance(value, np.number | np.bool_)
+    is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
     if not is_plain or value.dtype.hasobject:
         return NotImplemented
     np.save(saved := BytesIO(), value)

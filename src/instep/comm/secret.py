@@ -40,9 +40,12 @@ def find_secret(env: Environment, one_host: bool) -> Secret:
     """The launcher's, or else the user's own, which hosts have in common if they share a home."""
     if given := next(filter(None, map(env.get, _FROM_LAUNCHERS)), None):
         return Secret(os.fsencode(given), is_required=True)
-    home = Path(os.path.expanduser("~/.cache"))
-    for folder in (home / "instep", Path(tempfile.gettempdir(), f"instep-{os.geteuid()}")):
-        with suppress(OSError):
+    for place, name in (
+        (Path.home, ".cache/instep"),
+        (tempfile.gettempdir, f"instep-{os.geteuid()}"),
+    ):
+        with suppress(OSError, RuntimeError):  # A container may have neither.
+            folder = Path(place(), name)
             return Secret(_read_or_make(folder / "secret"), one_host or _is_on_the_network(folder))
     return Secret(secrets.token_bytes())
 
@@ -54,11 +57,14 @@ def _read_or_make(path: Path) -> bytes:
         with tempfile.NamedTemporaryFile(dir=path.parent) as new, suppress(FileExistsError):
             new.write(secrets.token_hex().encode())
             new.flush()
+            os.fsync(new.fileno())
             os.link(new.name, path)
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() or status.st_mode & 0o077:
             raise PermissionError(f"{path} is not this user's alone")
+        if not status.st_size:
+            raise PermissionError(f"{path} is empty")
         return file.read()
 
 

@@ -33,7 +33,7 @@ def collated(
 def _of_collate_fn(error: Exception, samples: int) -> Exception:
     """A `DataError`, which a loop that catches the function's own kind of error catches too."""
     made = _data_error(
-        next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins"),
+        type(error),
         f"collate_fn failed on a micro-batch of {samples} samples, which may lack what a whole "
         "batch always has. To leave a micro-batch out, return None from it.\n" + describe(error),
     )
@@ -42,7 +42,11 @@ def _of_collate_fn(error: Exception, samples: int) -> Exception:
 
 
 def _data_error(kind: Any, text: str) -> Exception:
-    error = kind.__new__(_data_error_type(kind))
+    builtin = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    try:
+        error = builtin.__new__(_data_error_type(kind))
+    except TypeError:  # Not every class can be extended.
+        error = builtin.__new__(_data_error_type(builtin))
     error.args = (text,)
     return error
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,24 @@ def _held_by(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType):
         yield from (value.__self__, value.__func__)
     elif isinstance(value, FunctionType):
-        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+        names = _names_in(value.__code__)
+        for each in map(value.__globals__.get, names):
+            yield each
+            if isinstance(each, type):  # A class that holds a script's settings.
+                yield from (vars(each).get(name) for name in names)
         yield from (
             cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
         )
     else:
         yield from getattr(value, "__dict__", {}).values()
-        yield from (getattr(type(value), name, None) for name in ("__getitem__", "__call__"))
+        names = ["__getitem__", "__call__", "__iter__"]
+        for name in names:  # It grows by what those methods refer to.
+            yield (method := getattr(type(value), name, None))
+            if isinstance(method, FunctionType):
+                names += [each for each in _names_in(method.__code__) if each not in names]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """With those of its comprehensions and lambdas."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

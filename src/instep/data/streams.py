@@ -50,7 +50,7 @@ class StreamSource(CountedSource):
             shard,
             rows,
             split,
-            rng.ForkedRng(CPU, generators_in(loader.collate_fn)),
+            rng.ForkedRng(CPU, generators_in(loader.collate_fn, loader.sharded or loader.dataset)),
         )
         # One process, because several would each repeat a stream that does not split itself.
         batches = load_ahead(read, count(skip), min(1, loader.num_workers), self._world.device)

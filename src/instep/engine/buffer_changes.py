@@ -20,9 +20,9 @@ class Changes:
         self._note(name, after)
         # Equal micro-batches change a count of samples alike, yet one process would add them all.
         is_number = after is not None and after.numel() == start.numel() == 1
-        if after is not None and is_number and samples > 2 and not after.is_complex():
+        if after is not None and is_number and not after.is_complex():
             rise = after.item() - start.item()
-            self.unlike |= {name} if rise > 0 and rise % samples == 0 else set()
+            self.unlike |= {name} if rise > 1 and rise % samples == 0 else set()
 
     def _note(self, name: str, after: torch.Tensor | None) -> None:
         if name not in self.first:

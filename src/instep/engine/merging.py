@@ -19,7 +19,12 @@ _BY_FIRST = (None, "first")
 
 class BufferMerger:
     def __init__(self, model: nn.Module, rules: Rules, group: Group) -> None:
-        self._buffers, self._group = Buffers.of(model, rules), group
+        # A moving average may lie on the CPU beside a GPU, and no pass changes it.
+        place = group.transport.device.type
+        kinds = (
+            [s for s in kind if s.get().device.type == place] for kind in Buffers.of(model, rules)
+        )
+        self._buffers, self._group = Buffers(*kinds), group
         self._tracked = self._buffers.statistics + self._buffers.counters
         self._lengths = [slot.get().numel() for slot in self._tracked + self._buffers.added]
         # After the changes comes the number of samples that made them.

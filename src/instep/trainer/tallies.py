@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -32,12 +33,15 @@ class Tally:
 
     def add(self, value: Any, name: str, samples: int) -> None:
         shards.refuse(f"The metric {name!r}", value)
+        if isinstance(value, means.Sum) and isinstance(value.value, np.ndarray):
+            value = means.Sum(torch.tensor(value.value, device="cpu"))
         if (
             isinstance(value, means.Sum)
             and isinstance(value.value, torch.Tensor)
             and value.value.ndim
         ):
-            self.has_rows &= len(value.value) == samples
+            is_square = value.value.shape == (samples, samples) and samples > 1
+            self.has_rows &= len(value.value) == samples and not is_square
             widest = torch.float64 if value.value.is_floating_point() else torch.int64
             self._add_table(value.value.detach().cpu().to(widest))
         if isinstance(value, torch.Tensor) and value.dim():
@@ -109,7 +113,8 @@ class WithReductions(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
-        if first is None or torch.compiler.is_compiling() or name not in _TRACKED:
+        has_own_graph = torch.is_grad_enabled()  # As for an adversarial example.
+        if first is None or has_own_graph or torch.compiler.is_compiling() or name not in _TRACKED:
             return function(*args, **kwargs)
         if name in ("clamp", "clamp_min"):
             result = function(*args, **kwargs)

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from instep.errors import UsageError
+
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _WITH_SUBMOUNTS, _PRIVATE, _DETACH = 0x1000, 0x4000, 0x40000, 2
 _MOUNT_SETATTR, _HERE, _RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
@@ -28,7 +30,7 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(prefix="instep-verify-")).resolve()
         # Opened outside the namespace, and so still writable.
         self._parent = os.open(self.path.parent, os.O_RDONLY)
-        self._is_confined = False
+        self._is_confined, self._was_writable = False, os.access(".", os.W_OK)
 
     def confine(self) -> bool:
         """Make all else read-only, for this process and its children. False where that fails."""
@@ -72,13 +74,20 @@ class Scratch:
             folders |= {
                 each for own in (here, Path.home()) for each in _without_mounts(own, mounts)
             }
-        lower = {folder: opened(folder) for folder in sorted(folders)}
+        # These must take new files even with mounts inside, which are put back on top.
+        needed = {here, self.path.parent, Path.home()} - {Path("/")}
+        inside = {each for each in mounts if not needed.isdisjoint(each.parents)}
+        folders |= {each for each in needed if any(each in m.parents for m in inside)}
+        lower = {folder: opened(folder) for folder in sorted(folders | inside)}
         scratch, memory = opened(self.path), Path(tempfile.mkdtemp(dir=self.path))
         mount("tmpfs", memory, "tmpfs")
         # The disk has more room, but a container's own file system cannot hold an overlay's writes.
         places = opened(Path(tempfile.mkdtemp(dir=self.path))), opened(memory)
         for number, (folder, source) in enumerate(lower.items()):
-            for place in places:
+            if folder in inside:
+                with suppress(OSError):
+                    mount(source, folder, "", _BIND | _WITH_SUBMOUNTS)
+            for place in places if folder in folders else ():
                 upper, work = f"{place}/{number}", f"{place}/{number}.work"
                 with suppress(OSError):
                     os.mkdir(upper)
@@ -87,6 +96,11 @@ class Scratch:
                     mount("overlay", folder, "overlay", options=f"{layers},{options}")
                     break
         mount(scratch, self.path, "", _BIND)
+        if self._was_writable and not os.access(here, os.W_OK):
+            raise UsageError(
+                f"verify cannot lay an overlay over {here}, so the script could write nothing "
+                "there. Start it in another folder, or pass --unprotected to let it change files."
+            )
 
     def close(self) -> None:
         if self._is_confined:

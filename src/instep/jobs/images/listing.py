@@ -22,13 +22,13 @@ _NAMED_AT_MOST = 10
 _FILES_AT_ONCE = 256
 
 
+@dataclass(eq=False)
 class Split:
     """Paths and labels in three arrays, which stay small and which forked loaders share."""
 
-    def __init__(self) -> None:
-        self._text = bytearray()
-        self._ends = np.zeros(1, np.int64)
-        self.labels = np.zeros(0, np.int64)
+    _text: bytearray = field(default_factory=bytearray)
+    _ends: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def add(self, paths: list[str], label: int) -> None:
         encoded = list(map(os.fsencode, paths))
