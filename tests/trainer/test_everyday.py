@@ -133,3 +133,17 @@ def test_a_collate_functions_error_keeps_its_class():
         return True
 
     assert all(on_all(2, work))
+
+
+def test_map_draws_anew_between_two_loops_and_alike_after_a_resume():
+    def work(world, folder, rounds):
+        (optimizer, model), loader, drawn = made(), instep.Loader(points(80), 8), []
+        trainer = instep.Trainer(world, model, optimizer, cross_entropy, loader, run_dir=folder)
+        for number in range(trainer.steps // 2, rounds):
+            drawn += trainer.map(lambda *_: torch.rand(()).item(), [0])
+            for batch in trainer.batches(2 * number + 2):
+                trainer.step(batch)
+        return drawn
+
+    (whole,) = on_all(1, work, None, 4)
+    assert len(set(whole)) == 4 and on_all(2, work, "r", 2)[0] + on_all(1, work, "r", 4)[0] == whole

@@ -96,8 +96,7 @@ class SavedRun:
                 if "n_averaged" in state:  # The best weights are an AveragedModel's.
                     state = {key.removeprefix("module."): each for key, each in state.items()}
                 types = {
-                    key: each.type if isinstance(each, encoding.Stored) else each
-                    for key, each in state.items()
+                    key: each.type if _is_unread(each) else each for key, each in state.items()
                 }
                 folder = Pretrained(shared.get("pretrained", {}), types, trained_only)
                 folder.write(path, lambda name: value(state[name]))
@@ -107,10 +106,7 @@ class SavedRun:
                     f"This checkpoint of {self.location} does not record what was trained."
                 )
             state = exporting.only(state, shared["trained"]) if trained_only else state
-            is_unread = {
-                k: isinstance(v, encoding.Stored) and "$tensor" in v.tag for k, v in state.items()
-            }
-            described = {k: v.type if is_unread[k] else value(v) for k, v in state.items()}
+            described = {k: v.type if _is_unread(v) else value(v) for k, v in state.items()}
             exporting.to_location(path, described, lambda name: value(state[name]))
 
     def rewind(self, which: Which | Checkpoint) -> None:
@@ -157,6 +153,10 @@ class SavedRun:
             raise CheckpointError(
                 f"The checkpoint {catalog.where(entry)} is damaged ({damage}). Choose another."
             ) from None
+
+
+def _is_unread(value: Any) -> bool:
+    return isinstance(value, encoding.Stored) and "$tensor" in value.tag
 
 
 def locate(checkpoint: Location, which: Which) -> tuple[OwnedFolder, Entry]:

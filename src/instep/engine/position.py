@@ -30,6 +30,7 @@ class Position:
         self._move_to(epoch, batch)
 
     def seek(self, steps: int) -> None:
+        """The calls that follow belong to no batch, and draw by the number of steps."""
         self.steps = steps
         self._move_to(-1, steps)
 

@@ -45,6 +45,11 @@ class Pretrained:
             raise UsageError(
                 f"These weights are another model's, without {lacking[0]}. Export a file."
             )
+        for key in (each["base"] for each in self._tensors.values()):
+            if not isinstance(state[key], TensorType) and not tensor_files.is_storable(state[key]):
+                raise UsageError(
+                    f"safetensors cannot hold {key}, which may be quantised. Export to a .pt file."
+                )
         files: list[dict[str, TensorType]] = [{}]
         size = 0
         for key, parts in self._tensors.items():

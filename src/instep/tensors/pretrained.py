@@ -2,13 +2,14 @@
 
 import copy
 import json
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from instep.tensors.weights import COMPILED, live_state_dict
+from instep.tensors.weights import COMPILED, live_state_dict, plain_name
 
 #: "files" has text by name, and "weights" the weights' file. "tensors" has for each of its keys
 #: the state dict's: a "base", and for a merged adapter "a", "b" and perhaps a "magnitude".
@@ -53,16 +54,25 @@ def _adapter(model: Any) -> Recipe | str:
     marks = {
         key: torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()
     }
-    keys, name = {id(mark): key for key, mark in marks.items()}, model.active_adapter
+    keys, name = {id(mark): plain_name(key) for key, mark in marks.items()}, model.active_adapter
     chosen = import_module("peft").get_peft_model_state_dict(
-        model, marks, name, save_embedding_layers=False
+        model, marks, name, save_embedding_layers=_is_resized(model)
     )
     if not all(id(each) in keys for each in chosen.values()):
         return "peft reshapes this adapter's weights. Use its own save_pretrained"
     settings = model.peft_config[name].to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, sort_keys=True, default=sorted)
-    tensors = {key: {"base": keys[id(mark)]} for key, mark in chosen.items()}
+    tensors = {plain_name(key): {"base": keys[id(mark)]} for key, mark in chosen.items()}
     return {"files": {"adapter_config.json": text}, "weights": "adapter_model", "tensors": tensors}
+
+
+def _is_resized(model: Any) -> bool:
+    """Whether its vocabulary is not its base's. peft's own test would ask the hub."""
+    with suppress(OSError, ValueError, AttributeError):
+        if source := model.config.name_or_path:
+            base = type(model.config).from_pretrained(source, local_files_only=True)
+            return bool(base.vocab_size != model.config.vocab_size)
+    return False
 
 
 def _merged(model: Any) -> Recipe | str:
@@ -73,7 +83,7 @@ def _merged(model: Any) -> Recipe | str:
     refusal = "only LoRA and DoRA are merged. Export the adapter alone, with trained_only=True"
     if settings.peft_type != "LORA" or is_unusual or len(model.active_adapters) > 1:
         return refusal
-    prefix = next(f"{path}." for path, each in model.named_modules() if each is base)
+    prefix = next(f"{plain_name(path)}." for path, each in model.named_modules() if each is base)
     tensors: dict[str, dict[str, Any]] = {}
     for key in live_state_dict(base):
         if ".lora_" not in key and ".original_module." not in key:
@@ -82,10 +92,11 @@ def _merged(model: Any) -> Recipe | str:
     for path, layer in base.named_modules():
         if not hasattr(layer, "lora_A") or name not in layer.scaling or layer.merged:
             continue
-        is_table, at = name in layer.lora_embedding_A, f"{prefix}{path}.lora_"
-        if layer.get_base_layer().weight.ndim != 2 or (is_table and layer.use_dora[name]):
+        is_table, at = name in layer.lora_embedding_A, f"{prefix}{plain_name(path)}.lora_"
+        merging = tensors.get(f"{plain_name(path)}.weight")
+        is_variant = is_table if layer.use_dora[name] else name in layer.lora_variant
+        if merging is None or layer.get_base_layer().weight.ndim != 2 or is_variant:
             return refusal
-        merging = tensors[f"{path}.weight"]
         for part in "ab":
             in_table, in_layer = f"embedding_{part.upper()}.{name}", f"{part.upper()}.{name}.weight"
             merging[part] = at + (in_table if is_table else in_layer)

@@ -41,6 +41,7 @@ class Loop:
         self._exit_key = run.folder.location if run.folder.is_given else id(self)
         at_exit.forget(self._exit_key)  # An earlier trainer must not save over this one.
         self._position.begin(0, _TOP)
+        self._position.seek(0)
 
     @property
     def is_inside(self) -> bool:
@@ -155,6 +156,7 @@ class Loop:
         run, self._inside, self._has_left = self.run, None, True
         run.monitor.stop(self._epoch, self._position.steps)
         run.saver.note_pause()
+        self._position.seek(self._position.steps)
         run.folder.unlock()
         if not run.saver.must_save_at_exit and not self._strategy.deferred:
             at_exit.forget(self._exit_key)

@@ -177,3 +177,54 @@ def test_a_large_adam_takes_the_fused_kernel_on_shards_and_on_an_empty_one(worke
         return whole_state(model)
 
     assert_close(on_all(workers, work, True), on_all(1, work, False)[0], 1e-6)
+
+
+class Marking(torch.optim.Optimizer):
+    """It notes in its state which parameters get the update that needs them whole."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters), {"lr": 0.05})
+        for each in parameters:
+            self.state[each]["normalises"] = each is parameters[0]
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state = self.state[each]
+            mean = state.setdefault("mean", torch.zeros_like(each)).lerp_(each.grad, 0.1)
+            each.sub_(mean / mean.norm() if state["normalises"] else mean, alpha=0.05)
+
+
+def test_an_optimizers_marks_count_in_its_trial_and_its_hooks_do_not_run_there():
+    def work(world, sharded, folder, steps):
+        model, calls = instep.shard(world, mlp(), nn.Linear) if sharded else mlp(), []
+        (optimizer := Marking(model.parameters())).register_step_post_hook(
+            lambda *_: calls.append(1)
+        )
+        loader = instep.Loader(points(24), 6, micro_batch=2)
+        trainer = instep.Trainer(world, model, optimizer, cross_entropy, loader, run_dir=folder)
+        for batch in trainer.batches(steps):
+            trainer.step(batch)
+        return instep.fingerprint(model), len(calls)
+
+    on_all(2, work, True, "run", 2, exact=True)
+    ((expected, _),) = on_all(1, work, False, None, 4, exact=True)
+    assert on_all(3, work, True, "run", 4, exact=True)[0] == (expected, 2)
+
+
+def test_an_optimizer_that_wraps_muon_is_refused_with_the_remedy():
+    class Both(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+            super().__init__([group for each in inner for group in each.param_groups], {})
+
+        def step(self):
+            for each in self.inner:
+                each.step()
+
+    def work(world):
+        model = instep.shard(world, mlp(), nn.Linear)
+        loader = instep.Loader(points(8), 8)
+        train(instep.Trainer(world, model, Both(muon_and_adamw(model)), cross_entropy, loader))
+
+    assert "the list of those optimizers" in error_on(2, work)

@@ -10,6 +10,7 @@ from safetensors.torch import load, save_file
 
 import instep
 from tests.processes import INSTEP, on_all, run
+from tests.reference import mlp
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 TEXT = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -182,3 +183,63 @@ def test_a_large_model_goes_into_several_files_and_is_never_whole_in_memory():
     unit = index["metadata"]["total_size"] / 16
     assert len(os.listdir("out")) > 10 and max(rises) < unit + (20 << 20), rises
     assert instep.fingerprint(kind_of(name).from_pretrained("out")) == fingerprints[0]
+
+
+def test_unusual_models_are_exported_right_or_refused():
+    def work(world):
+        import peft
+        from torchao import quantization
+
+        kind = kind_of(name := "LlamaForCausalLM")
+
+        def export(model, folder, **options):
+            two_steps(world, model, name).export(folder, **options)
+            return model
+
+        def lora(model, **more):
+            settings = {"r": 2, "init_lora_weights": False, "target_modules": ["q_proj"]}
+            return peft.get_peft_model(
+                model, peft.LoraConfig(task_type="CAUSAL_LM", **settings, **more)
+            )
+
+        def resized():
+            (model := kind.from_pretrained(name)).resize_token_embeddings(36, mean_resizing=False)
+            return model
+
+        save(name)
+        Path(name, "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+        export(sharded(world, name), "chat")
+        assert kind.from_pretrained("chat").generation_config.eos_token_id == [2, 7]
+
+        model = export(lora(resized()), "resized", trained_only=True)
+        loaded = peft.PeftModel.from_pretrained(resized(), "resized")
+        torch.testing.assert_close(logits(loaded, name), logits(model, name))
+
+        layers = (model := lora(kind.from_pretrained(name))).get_base_model().model.layers
+        layers[0] = torch.compile(layers[0], backend="eager")
+        export(model, "compiled")
+        torch.testing.assert_close(
+            logits(kind.from_pretrained("compiled"), name), logits(model, name)
+        )
+
+        with pytest.raises(instep.UsageError, match="only LoRA and DoRA"):
+            export(lora(kind.from_pretrained(name), alora_invocation_tokens=[3]), "variant")
+        frozen = (model := kind.from_pretrained(name)).model.layers.requires_grad_(False)
+        quantization.quantize_(frozen, quantization.Int8WeightOnlyConfig())
+        with pytest.raises(instep.UsageError, match="may be quantised"):
+            export(model, "quantised")
+
+    on_all(1, work)
+
+
+def test_weights_reach_a_layer_under_torchs_checkpoint_wrapper():
+    def work(world):
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        save_file(mlp().state_dict(), "weights.safetensors")
+        model = mlp().to("meta")
+        model[0] = checkpoint_wrapper(model[0])
+        instep.shard(world, model, torch.nn.Linear, weights="weights.safetensors")
+        return instep.fingerprint(model) == instep.fingerprint(mlp())
+
+    assert on_all(1, work) == [True]

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,3 +39,11 @@ def converted(model: Any, keys: Iterable[str], read: Read) -> Iterator[tuple[lis
     for name, (sources, converter) in groups.items():
         made = converter.convert(name, model=model, config=model.config)
         yield sources, {k: v[0] if isinstance(v, list) else v for k, v in made.items()}
+
+
+def read_generation_config(model: Any, folder: Path) -> None:
+    """It has a chat model's stop tokens. One that the script has changed stays."""
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        kind = type(model.generation_config)
+        if model.generation_config == kind.from_model_config(model.config):
+            model.generation_config = kind.from_pretrained(folder)

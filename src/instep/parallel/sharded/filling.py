@@ -18,7 +18,7 @@ from torch import nn
 from instep import internals
 from instep.base import rng
 from instep.errors import DataError, UsageError, name_some
-from instep.parallel.sharded.conversion import converted
+from instep.parallel.sharded.conversion import converted, read_generation_config
 from instep.tensors.weights import live_state_dict, plain_name
 from instep.world import World
 
@@ -26,6 +26,8 @@ from instep.world import World
 Rows = Callable[[torch.Tensor], range | None]
 Values = dict[torch.Tensor, torch.Tensor]
 
+# A level that torch's `checkpoint_wrapper` adds to names, and leaves out of the state dict.
+_CHECKPOINTED = "_checkpoint_wrapped_module."
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -34,7 +36,7 @@ def names_of(model: nn.Module) -> dict[torch.Tensor, list[str]]:
     found: dict[torch.Tensor, list[str]] = {}
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
-            found.setdefault(tensor, []).append(plain_name(name))
+            found.setdefault(tensor, []).append(plain_name(name).replace(_CHECKPOINTED, ""))
     return found
 
 
@@ -94,12 +96,16 @@ def read(world: World, model: nn.Module, weights: str | os.PathLike[str], rows: 
             "without `weights`. Make a new head off the meta device, and add adapters after shard."
         )
     layers = {key.rpartition(".")[0] for key in files if key not in unused and "." in key}
-    if beside := [key for key in unused if key.rpartition(".")[0] in layers and "_ids" not in key]:
+    beside = [key for key in unused if key.rpartition(".")[0] in layers]
+    # Older checkpoints hold tables of positions, which today's layers work out.
+    if beside := [key for key in beside if not key.endswith(("_ids", "_index"))]:
         raise UsageError(
             f"{weights} has {name_some(beside)}, which the model's layers of those names lack. "
             "Make the model with the configuration of those weights, or load it in the usual way "
             "and shard it without `weights`."
         )
+    if is_transformers:
+        read_generation_config(model, Path(weights).expanduser())
     if missing:
         world.note(
             f"{weights} has no {name_some(n for n, _ in missing)}, so that keeps its values."

@@ -19,6 +19,7 @@ from instep.base import rng
 from instep.errors import UsageError
 from instep.parallel.sharded.mesh import Mesh
 from instep.tensors import nested, shards
+from instep.tensors.weights import parameters_of
 
 _BY_ELEMENT = (
     optim.SGD,
@@ -53,12 +54,35 @@ def needs_whole_tensors(optimizer: Optimizer) -> bool:
         raise _refusal(f"{name}, which fails on other tensors than its own ({error!r})") from None
     if not torch.allclose(together, apart, rtol=1e-4, atol=1e-9):
         raise _refusal(f"{name}, whose update of one parameter depends on the others")
-    return not torch.allclose(together, halved, rtol=1e-4, atol=1e-9)
+    needs_whole = not torch.allclose(together, halved, rtol=1e-4, atol=1e-9)
+    if _clear_inner_states(optimizer) and needs_whole:
+        raise UsageError(
+            f"{name} keeps its state in other optimizers, where a sharded model's whole tensors "
+            "cannot reach it. Give Trainer or Engine the list of those optimizers."
+        )
+    return needs_whole
+
+
+def _clear_inner_states(optimizer: Optimizer) -> bool:
+    """Whether a trial has left its stand-ins in the optimizers that this one wraps."""
+    held, real = nested.flatten(vars(optimizer))[0], set(parameters_of([optimizer]))
+    states = [each.state for each in held if isinstance(each, Optimizer)]
+    left = [(state, p) for state in states for p in state if torch.is_tensor(p) and p not in real]
+    for state, stand_in in left:
+        state.pop(stand_in, None)
+    return bool(left)
+
+
+def _marks(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
+    """Such as which algorithm it gets."""
+    state = optimizer.state.get(parameter, {})
+    return {key: value for key, value in state.items() if type(value) in (bool, str)}
 
 
 def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
     """How far three steps move two stand-ins for each kind of parameter."""
-    kinds = {(id(g), p.ndim): p for g in optimizer.param_groups for p in g["params"] if p.ndim}
+    held = ((group, p) for group in optimizer.param_groups for p in group["params"] if p.ndim)
+    kinds = {(id(group), p.ndim, *_marks(optimizer, p).items()): p for group, p in held}
     draw = rng.generator("optimizer")
     values: list[tuple[torch.Tensor, torch.Tensor]] = []
     for real, scale in ((each, scale) for each in kinds.values() for scale in (1, 30)):
@@ -75,9 +99,8 @@ def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
             stand_ins.setdefault(real, []).append(parameter)
         with _leaving_no_trace(optimizer), _holding(optimizer, stand_ins, keeps_others=False):
             for (real, _), parameter in zip(some, made, strict=True):
-                marks = optimizer.state.get(real, {})  # Such as which algorithm it gets.
-                if marks and all(type(each) in (bool, str) for each in marks.values()):
-                    optimizer.state[parameter] = dict(marks)
+                if marks := _marks(optimizer, real):
+                    optimizer.state[parameter] = marks
             for step in (1, 2, 3):
                 for (_, each), parameter in zip(some, made, strict=True):
                     parameter.grad = each[step].clone()
@@ -94,6 +117,7 @@ def _leaving_no_trace(optimizer: Optimizer) -> Iterator[None]:
     own, groups = copy.copy(vars(optimizer)), [dict(each) for each in optimizer.param_groups]
     for group in optimizer.param_groups:  # A warm-up begins at 0, where nothing would show.
         group["lr"] = torch.full_like(rate, 0.1) if torch.is_tensor(rate := group["lr"]) else 0.1
+    vars(optimizer).update({name: {} for name in own if name.endswith("_hooks")})
     try:
         with rng.ForkedRng(torch.device("cpu")), torch.compiler.set_stance("force_eager"):
             yield
