@@ -16,6 +16,8 @@ from instep.comm.watchdog.diagnosis import diagnose
 from tests.processes import Running, error_on, on_all, slow, under, wait_until
 from tests.reference import cross_entropy, mlp, points, sgd
 
+pytestmark = pytest.mark.sampled(3)
+
 
 def training(world, before_step):
     model, loader = mlp(), instep.Loader(points(40), 4)
@@ -178,8 +180,6 @@ def test_main_first_outlasts_the_timeout_but_not_worker_0():
 SCRIPT = """
 import os, signal, sys, time
 import instep
-
-pytestmark = pytest.mark.sampled(3)
 world = instep.init()
 world.barrier()
 if world.rank == 1:
