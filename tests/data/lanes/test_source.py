@@ -135,7 +135,7 @@ def test_a_function_with_a_state_may_shuffle_before_its_first_row():
 
 
 @pytest.mark.slow
-def test_a_reader_whose_order_changes_is_refused_or_warned_of(capfd):
+def test_a_reader_whose_order_changes_is_refused():
     def unseeded(*_):
         return ({"id": number} for number in random.Random().sample(range(10**9), 90))
 
@@ -144,11 +144,11 @@ def test_a_reader_whose_order_changes_is_refused_or_warned_of(capfd):
         instep.Stream, lambda p: corpus.read_tar(p).shuffle(9), files=["files/00.tar"]
     )
     assert "webdataset's shuffle" in error_on(1, corpus.train, shuffling, None)
-    run(1, partial(instep.Stream, unseeded, files=["a"]), None, steps=1)
-    assert "reading a again gave other samples" in capfd.readouterr().err
-    for steps in (4, 5):
-        run(1, partial(instep.Stream, unseeded, window=11), "run", steps=steps)
-    assert "again gave other samples" in capfd.readouterr().err
+    with pytest.raises(instep.DataError, match="again gave other samples"):
+        run(1, partial(instep.Stream, unseeded, files=["a"]), None, steps=1)
+    run(1, partial(instep.Stream, unseeded, window=11), "run", steps=4)
+    with pytest.raises(instep.DataError, match="again gave other samples"):
+        run(1, partial(instep.Stream, unseeded, window=11), "run", steps=5)
 
 
 @pytest.mark.any_device
