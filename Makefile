@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster lint bench gpu
+.PHONY: demo test test-slow test-long test-cluster lint bench gpu
 
 # On the CPU, since two workers would need two GPUs.
 demo: $(VENV)/.demo
@@ -14,9 +14,13 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/pytest
 
-# All other tests. Without root, those of test-cluster skip.
+# The other tests of CI. Without root, those of test-cluster skip.
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m 'slow or cluster'
+	$(BIN)/pytest -m '(slow or cluster) and not long'
+
+# What to run before a release.
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -m long
 
 # Needs root: it makes two network namespaces, runs a Slurm in them, and removes them again.
 test-cluster: $(VENV)/.dev

@@ -39,6 +39,16 @@ def _sample(items):
                 item.add_marker(pytest.mark.slow)
 
 
+def _thin(items):
+    """Of the cases of a test marked `thinned(n)`, all but each nth go to the long tier."""
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("thinned"):
+            if seen[key := (item.path, item.originalname)] % mark.args[0]:
+                item.add_marker(pytest.mark.long)
+            seen[key] += 1
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """On a device only the tests that suit one run, on up to two workers, and by one transport."""
@@ -55,6 +65,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(suits, items)
     else:
         _sample(items)
+        _thin(items)
 
 
 @pytest.fixture(params=["shared memory", "gloo"])

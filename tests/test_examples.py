@@ -55,6 +55,7 @@ def test_the_gan_finds_the_ring_with_the_same_bits_on_one_worker_and_two():
     assert summary("2")["metrics"]["distance"] < 0.8
 
 
+@pytest.mark.long
 def test_timm_stops_early_and_a_rerun_trains_no_further():
     flags = ["run", "--model", "test_resnet", "--patience", 1]
     example("timm_ema", 2, *flags, "--epochs", 1)
@@ -73,6 +74,7 @@ def test_torchmetrics_gives_the_auc_of_all_pairs():
     assert auc > 0.95
 
 
+@pytest.mark.long
 def test_the_contrastive_example_learns_features_that_a_probe_can_use(real_data, capfd):
     Path("MNIST/raw").mkdir(parents=True)
     for packed in real_data.glob("MNIST/raw/*.gz"):  # Or torchvision might download them again.
@@ -109,6 +111,7 @@ def test_the_language_model_learns_its_text(language_model, capfd):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_the_language_model_agrees_with_a_plain_loop(language_model):
     def make():
         import transformers
@@ -161,6 +164,7 @@ def finetune(language_model, workers, *flags):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_fine_tuning_on_two_shards_is_killed_ends_on_three_and_its_export_writes(language_model):
     flags = ["--steps", 4, "--evaluate-every", 2]
     first = finetune(language_model, 2, *flags)
@@ -191,6 +195,7 @@ def test_fine_tuning_on_two_shards_is_killed_ends_on_three_and_its_export_writes
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_fine_tuning_with_lora_exports_the_adapters_alone(language_model):
     output = finetune(language_model, 2, "--steps", 3, "--lora", 2).finish(seconds=300)
     before, after = map(float, re.findall(r"held-out loss (\S+)", output))
@@ -206,6 +211,7 @@ def write_texts(folder, **options):
         Path(folder, f"{name}.txt").write_text(text, **options or {"encoding": "utf-8"})
 
 
+@pytest.mark.long
 def test_pretraining_has_the_same_bits_on_untidy_text_and_over_a_stop_and_sharding():
     write_texts("clean")
     write_texts("untidy", encoding="utf-8-sig", newline="\r\n")
@@ -251,6 +257,7 @@ def test_grpo_learns_to_add_with_the_same_bits_however_it_runs():
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_trl_fine_tunes_a_pretrained_model(language_model):
     Path("text.txt").write_text("\n".join(LINES))
     arguments = [EXAMPLES / "sft.py", "text.txt", "--model", language_model, "--steps", 4]

@@ -67,6 +67,7 @@ def test_checkpoints_go_from_stock_to_prepared_and_back():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bf16_agrees_to_its_rounding():
     expected = stock(functools.partial(trained, bf16=True), ["sft"], "stock")["sft"]
     assert_agree(prepared(2, ["sft"], "ours", bf16=True)["sft"][0], expected[0], 2e-3)
@@ -99,6 +100,7 @@ def test_each_row_is_loaded_and_collated_once_an_epoch():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_outlasts_a_signal_and_a_kill_under_three_launchers():
     run(*under("python", 1, *SCRIPT, "causal"))
     expected = Path("fingerprint").read_text()
@@ -152,6 +154,7 @@ def test_what_cannot_keep_the_promise_is_refused_by_name():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("namespaces")
+@pytest.mark.long
 def test_verify_takes_a_prepared_script_and_finds_state_in_a_global():
     assert "4 steps on 1 worker against 2" in run(
         *INSTEP, "verify", "--steps", 4, *SCRIPT, "causal"

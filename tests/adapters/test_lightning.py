@@ -102,6 +102,7 @@ def test_a_validation_within_a_step_a_writer_and_repeated_predictions():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_signal_saves_and_another_launcher_goes_on():
     run(*under("python", 1, *SCRIPT))
     expected = Path("fingerprint").read_text()
@@ -160,5 +161,6 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("namespaces")
+@pytest.mark.long
 def test_verify_takes_it():
     assert "8 steps on 1 worker against 2, bit for bit" in run(*INSTEP, "verify", *SCRIPT)

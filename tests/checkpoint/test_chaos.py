@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.thinned(3)
 def test_a_run_survives_random_kills_and_loses_at_most_two_steps_to_each(form):
     if form == "s3" and not shutil.which("weed"):
         pytest.skip("SeaweedFS's weed is not installed")

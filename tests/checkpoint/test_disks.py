@@ -61,6 +61,7 @@ def test_with_per_host_any_one_disk_is_enough(whole):
     assert outcome("b") == whole
 
 
+@pytest.mark.long
 def test_per_host_outside_exact_mode_trains_alike():
     call = "transformer.train(instep.init(), disk, 1, layout=dict(per_host=True))"
     on_hosts(call, ["run", "run"])

@@ -209,6 +209,7 @@ def test_a_full_disk_under_the_log_is_named(saved):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_kill_at_each_system_call_of_a_save(saved, unbroken):
     shutil.copytree("run", "original")
 

@@ -118,6 +118,7 @@ def test_a_link_that_is_cut_for_good_ends_the_job_and_names_the_host(hosts):
     assert "worker 0 on alpha cannot be reached" in jobs[1].finish(1, seconds=30)
 
 
+@pytest.mark.long
 def test_a_host_leaves_and_comes_back(hosts, unbroken):
     def join(host):
         flags = ["-n", "1:2", "--master", f"{hosts[0].address}:29500"]

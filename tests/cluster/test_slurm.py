@@ -19,6 +19,7 @@ def test_srun(slurm, unbroken):
 
 
 @pytest.mark.timeout(600)  # Four jobs in turn, whose processes each import torch.
+@pytest.mark.long
 def test_other_launchers_inside_an_allocation(slurm, unbroken):
     module = "-m tests.exact_model"
     Path("job.sh").write_text(
@@ -48,6 +49,7 @@ def test_the_shell_that_salloc_opens_trains_only_through_srun(slurm, unbroken):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_the_example_saves_before_the_time_limit_and_requeues(slurm, unbroken):
     arguments = ["run", "--epochs", 100, "--pause", 0.3, "--hurry", "go"]
     job = slurm.run(

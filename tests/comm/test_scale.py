@@ -77,6 +77,7 @@ def test_the_exact_sum_has_the_trees_bits(small_job, workers, leaves, length):
 
 
 @pytest.mark.parametrize("size", [64, slow(1024)])
+@pytest.mark.thinned(3)
 def test_a_sum_sends_a_rings_bytes_in_logarithmically_many_messages(size):
     job, length = Job(size), 8 * size
     assert job.exact_sum("exact", size, 3 * size + 5, length)
@@ -136,6 +137,7 @@ def test_all_learn_of_a_dead_worker_that_others_report_through(dead, printer):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_64_real_workers_have_one_workers_bits_and_few_descriptors(unbroken):
     def all_busy(world):
         model, loader = mlp(), instep.Loader(points(300), 150, micro_batch=1)

@@ -47,6 +47,7 @@ def test_a_script_runs_as_python_would_run_it():
     [(signal.SIGTERM, 143), slow(signal.SIGINT, 130), slow(signal.SIGUSR1, 143)],
 )
 @pytest.mark.slow
+@pytest.mark.thinned(3)
 def test_a_signal_to_the_launcher_saves_and_exits(number, status):
     job = Running(*under("instep", 2, *SLOW, "--processes", 1))
     job.wait_for("step 2 on")
@@ -93,6 +94,7 @@ def test_it_listens_on_loopback_only_and_a_killed_launcher_leaves_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_restarts_come_back_from_the_last_checkpoint_until_they_are_used_up(unbroken):
     command = [*INSTEP, "run", "-w", 2, "--max-restarts", 1, *SLOW, "--checkpoint-every", 1]
     for kills, status in ((2, 1), (1, 0)):
@@ -109,6 +111,7 @@ def test_restarts_come_back_from_the_last_checkpoint_until_they_are_used_up(unbr
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_jobs_start_together(unbroken):
     jobs = [
         Running(*under(launcher, 2, "-m", "tests.exact_model", f"run{index}"))
@@ -155,6 +158,7 @@ def test_hosts_with_different_numbers_of_workers_are_told_so(workers):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_hosts_as_replicas_match_single_workers_as_replicas():
     Path("script.py").write_text(
         "import sys, torch, instep\n"

@@ -51,6 +51,7 @@ def run_all(source, workers, *commands):
     assert str(source / "instep" / "__init__.py") in output
 
 
+@pytest.mark.long
 def test_exact_mode_has_the_releases_bits_at_another_size(release):
     write_mnist(Path("data"))
     write_clean("photos")

@@ -60,6 +60,7 @@ def test_a_run_lives_in_the_store_and_resumes_at_another_size(url, unbroken):
     assert b"extended, resized from 2" in read(url, "report.html")
 
 
+@pytest.mark.long
 def test_a_sharded_run_goes_back_forks_and_exports_there(url):
     on_all(2, lambda world: transformer.train(world, url, checkpoint_every=2), exact=True)
     expected = outcome(url)
@@ -73,6 +74,7 @@ def test_a_sharded_run_goes_back_forks_and_exports_there(url):
     torch.testing.assert_close(exported, torch.load("local/model.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_an_image_job_trains_and_predicts_there(url):
     albums.write_clean(Path("photos"))
     flags = ["--data", "photos", "--image-size", 32, "--epochs", 1, "--out", url]
@@ -91,6 +93,7 @@ def test_a_store_that_is_away_and_then_slow_loses_nothing(url, relay, unbroken):
     assert outcome(url) == unbroken() and unnamed_files(url) == []
 
 
+@pytest.mark.long
 def test_one_that_stays_away_ends_the_job_and_the_run_goes_on_later(url, relay, unbroken):
     arguments = [*MODEL, url, "--checkpoint-every", 2, "--timeout", 8, "--pause", 0.3]
     job = Running(*under("instep", 2, *arguments))

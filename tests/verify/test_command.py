@@ -29,6 +29,7 @@ def cases(scripts):
 
 
 @pytest.mark.parametrize("name", cases(FAULTY))
+@pytest.mark.thinned(4)
 def test_a_faulty_script_gets_one_finding_with_its_remedy(name, verified):
     Path("script.py").write_text(FAULTY[name][0])
     passed, answer = verified("script.py")
@@ -36,6 +37,7 @@ def test_a_faulty_script_gets_one_finding_with_its_remedy(name, verified):
 
 
 @pytest.mark.parametrize("name", cases(SOUND))
+@pytest.mark.thinned(4)
 def test_a_sound_script_gets_none(name, verified):
     Path("script.py").write_text(SOUND[name])
     passed, answer = verified("script.py")
@@ -49,6 +51,7 @@ def test_a_sound_script_gets_none(name, verified):
 @pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.thinned(4)
 def test_a_script_may_write_into_its_run_folder(exists, absolute, verified):
     folder = Path("runs/a").absolute() if absolute else Path("runs/a")
     if exists:
@@ -86,6 +89,7 @@ def test_a_script_that_cannot_be_verified_says_why(text, status, words):
         "contrastive.py --data data",
     ],
 )
+@pytest.mark.thinned(5)
 def test_every_example_passes(command, verified):
     write_mnist(Path("data/MNIST/raw"), train=600)
     name, *arguments = command.split()
@@ -94,6 +98,7 @@ def test_every_example_passes(command, verified):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_language_model_passes(language_model, verified):  # noqa: F811
     from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
@@ -116,6 +121,7 @@ def test_the_language_model_passes(language_model, verified):  # noqa: F811
         "inception --samples 12 --global-batch 4",
     ],
 )
+@pytest.mark.thinned(5)
 def test_every_job_passes(command, verified):
     write_mnist(Path("data"))
     write_cifar(Path("data"))
@@ -139,6 +145,7 @@ def test_a_sharded_script_is_checked_with_a_whole_model(verified):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_script_with_a_stream_and_a_flat_loop(verified):
     write_texts("texts")
     passed, answer = verified(EXAMPLES / "pretrain.py", "texts", steps=4)
