@@ -290,7 +290,8 @@ class Trainer:
                 writing = partial(folder.write, path) if is_main else None
                 gathering(self.world, "export", state, folder.order(), writing)
                 return
-            if hasattr(model, "peft_config") and os.path.basename(path) == "model.safetensors":
+            looks_whole = os.path.basename(path) == "model.safetensors" and not trained_only
+            if looks_whole and hasattr(model, "peft_config"):
                 raise UsageError(
                     "from_pretrained would take this file, and miss a PEFT model's weights under "
                     "their other names. Export to its folder, which merges the adapter."
