@@ -67,4 +67,7 @@ def _subgraph(
         if node.op not in ("placeholder", "output") and keeps(node):
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(fx.map_arg(tuple(outputs), copies.__getitem__)))
-    return fx.GraphModule(whole, graph)
+    made = fx.GraphModule(whole, graph)
+    made.meta.update(whole.meta)
+    vars(made).update({k: v for k, v in vars(whole).items() if k not in vars(made)})
+    return made
