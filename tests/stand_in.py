@@ -265,6 +265,7 @@ def install(shared=False):
 
     # Memory from DLPack cannot be resized, so a sharded model's gathered parameters keep theirs.
     _fsdp_param.free_storage = _fsdp_param.alloc_storage = lambda _: None
+    torch.accelerator.current_stream = Stream
     dist.Backend.register_backend(f"{NAME}_ccl", _gloo, devices=[NAME, "cpu"])
     with warnings.catch_warnings(action="ignore"):
         for name in (

@@ -122,7 +122,10 @@ def random_loss(seed):
     return loss, len(terms) == 1 and terms[0][1] and after is None
 
 
-@pytest.mark.parametrize("seeds", [range(60), slow(range(60, 600))], ids=str)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.long)], ids=str
+)
 def test_a_random_loss_is_right_or_stopped_and_a_plain_mean_is_never_stopped(seeds):
     inputs, labels = points(48).tensors
     inputs[::12, 0], labels[::12] = 1, 1  # So that no global batch is all masked.
