@@ -116,7 +116,7 @@ class Catalog:
             if held[name[0]] & {"", *format1.FILES}:  # Otherwise it has the user's files alone.
                 entries.append(Entry(int(name[2]), int(name[1]), name[0]))
         entries.sort(key=lambda entry: -entry.serial)
-        return Listing(entries, self._rewinds() if _REWINDS in sizes else [], sizes, highest)
+        return Listing(entries, self._rewinds(entries) if _REWINDS in sizes else [], sizes, highest)
 
     def data_sizes(self, wanted: Collection[str] | None = None) -> dict[str, int]:
         """Of at least the `wanted` files that there are."""
@@ -167,11 +167,13 @@ class Catalog:
         data = files.json_bytes([each._asdict() for each in rewinds], indent=2)
         self._folder.write(f"{CHECKPOINTS}/{_REWINDS}", data)
 
-    def _rewinds(self) -> Any:
+    def _rewinds(self, entries: Sequence[Entry]) -> Any:
         data = self._folder.read(f"{CHECKPOINTS}/{_REWINDS}")
         try:
             return [Rewind(**each) for each in json.loads(data or b"")]
         except (ValueError, TypeError) as error:
+            if not entries:  # It is somebody else's file, in a folder that holds no run.
+                return []
             raise CheckpointError(
                 f"{self._folder.location}/{CHECKPOINTS}/{_REWINDS} is damaged ({error}). Delete "
                 "it to go on from the newest checkpoint."
