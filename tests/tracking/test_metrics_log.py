@@ -1,5 +1,5 @@
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.warm
 )
 def test_what_a_killed_attempt_left_is_replaced(tail):
     Path("metrics.jsonl").write_bytes(b'{"step": 1}\r\n{"step": 2, "stale": 1}\n' + tail)
-    log = MetricsLog(None, SimpleNamespace(logs=SimpleNamespace(path=Path()), is_writer=True))
+    log = MetricsLog(None, Mock(is_writer=True, **{"logs.path": Path()}))
     for step, loss in [(2, 0.5), (3, float("nan"))]:
         log.begin_pass(step, 0, repeat=0)
         log.add_means({LOSS: (4 * loss, 4)})
