@@ -110,6 +110,8 @@ def _run_on_aliases(given, operator, args, kwargs):
         return original
 
     args, kwargs = [unwrap(a) for a in args], {k: unwrap(v) for k, v in kwargs.items()}
+    if "bitwise" in operator.__name__ and "Tensor" in operator.__name__:  # As in `mask | False`.
+        args = [torch.tensor(a) if isinstance(a, bool) else a for a in args]
     if "out" in kwargs and id(kwargs["out"]) in given:  # A kernel may resize it on the way.
         original, kwargs["out"] = given[id(kwargs["out"])][1], kwargs["out"].clone()
         given[id(kwargs["out"])] = kwargs["out"], original

@@ -83,6 +83,7 @@ def test_a_tensor_with_dimensions_counts_each_element_once():
     matches_plain_loop(3, mlp, per_token, sequences(), 4, token_loss, (None, 1))
 
 
+@pytest.mark.cpu_only  # A device learns of it a step later, and then says so.
 def test_a_step_with_nothing_to_count_changes_nothing():
     def work(world):
         model, loader = mlp(), instep.Loader(points(4), 4)

@@ -69,7 +69,7 @@ def test_exact_mode_resumes_at_any_size(step, before, after, unbroken, capfd):
 )
 def test_every_strategy_resumes_bit_for_bit_at_the_same_size(sync, step):
     def work(world, folder, after_step=None):
-        return exact_model.train(world, folder, 3, 0, after_step, sync=sync)
+        return exact_model.train(world, folder, 3, 0, after_step, sync=sync, balance=False)
 
     on_all(2, work, "whole")
     on_all(2, work, "broken", stopping_at(step))

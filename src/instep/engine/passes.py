@@ -146,6 +146,8 @@ class OpenPass:
         with stage("reduce"), group.call("step"), self._deadline_after(error):
             may_skip = parts.precision.name == "fp16" or parts.options.on_nonfinite == "skip"
             reads_now = (may_skip and not can_skip()) or this.buffers.needs_the_host
+            # A replica's share may well have nothing to count, and then makes no update.
+            reads_now |= parts.strategy.replicas > 1 and not can_skip()
             requests = listener.requests() | HAS_CARRIED * parts.carried.is_used
             end = PassEnd(this.id, requests, checksum, error is not None, reads_now)
             reduced = self._setup.reducer.reduce(end)
