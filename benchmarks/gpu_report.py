@@ -59,7 +59,7 @@ def main() -> None:
         ("other tests", ["--deselect", "tests/device"], 230),
     ):
         # The stand-in computes in Python, perhaps on a busy machine.
-        passed, output = run(name, [*PYTEST, *chosen], seconds if cards else 600, **target)
+        passed, output = run(name, [*PYTEST, *chosen], seconds if cards else 900, **target)
         counts = re.findall(
             r"\d+ (?:passed|failed|skipped|errors?)", "".join(output.splitlines()[-3:])
         )
