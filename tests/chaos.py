@@ -75,8 +75,9 @@ def chaos(kills, seed, form="replicated"):
             freeze_in_a_save(psutil.Process(pids[0]), folder)
         pid = pids[choose.randrange(workers) if victim == "a worker" else 0]
         os.kill(job.process.pid if victim == "the launcher" else pid, signal.SIGKILL)
-        output = job.finish(-signal.SIGKILL if victim == "the launcher" else 1)
+        job.finish(-signal.SIGKILL if victim == "the launcher" else 1)
         wait_until(lambda pids=pids: not any(map(is_alive, pids.values())))
+        output = job.output  # The workers may outlive a killed launcher by a step.
         trained = [int(step) for step in re.findall(r"^step (\d+) on", output, re.M)]
         # One step's save is written during the next, so a kill may cost two steps and no more.
         assert not trained or reached - 1 <= trained[0] <= reached + 1, output

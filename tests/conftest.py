@@ -103,7 +103,8 @@ def _strays():
 
 
 def _shared_memory_files():
-    return set(Path("/dev/shm").glob("*"))
+    # Python unlinks a semaphore just after making it, and a kill may fall in between.
+    return {path for path in Path("/dev/shm").glob("*") if not path.name.startswith("sem.")}
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,8 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 
 class Relay:
-    def __init__(self, port):
-        self._listener, self._target = socket.create_server(("127.0.0.1", 0)), port
+    def __init__(self):
+        self._listener, self.target = socket.create_server(("127.0.0.1", 0)), None
         self.port = self._listener.getsockname()[1]
         self.is_away, self.delay, self.dropped = False, 0.0, 0
         threading.Thread(target=self._accept, daemon=True).start()
@@ -30,7 +30,7 @@ class Relay:
         with suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
-                far = socket.create_connection(("127.0.0.1", self._target))
+                far = socket.create_connection(("127.0.0.1", self.target))
                 for pair in ((near, far), (far, near)):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
@@ -75,12 +75,13 @@ def _command(folder, ports):
 @contextmanager
 def server():
     """Yields the relay. Meanwhile the environment leads every client there, and nowhere else."""
+    relay = Relay()  # First, or it might take one of the server's ports.
     ports, before = _free_ports(2 * len(_SERVICES)), dict(os.environ)
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         process = subprocess.Popen(
             _command(folder, ports), stdout=log, stderr=log, cwd=folder, env={}
         )
-        relay, direct = Relay(ports[-2]), f"http://127.0.0.1:{ports[-2]}"
+        relay.target, direct = ports[-2], f"http://127.0.0.1:{ports[-2]}"
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(

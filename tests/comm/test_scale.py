@@ -93,7 +93,7 @@ def test_a_sum_sends_a_rings_bytes_in_logarithmically_many_messages(size):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.slow
 def test_a_stuck_worker_is_named_in_a_few_lines(size):
-    with Job(size).watched(timeout=5) as job:
+    with Job(size).watched(timeout=10) as job:
         job.stall(stuck := size - 3)
         assert all(worker.ended.wait(60) for worker in job.workers)
     (text,) = {worker.verdict.text for worker in job.workers}

@@ -245,7 +245,7 @@ def test_workers_that_all_compute_for_long_get_none(capfd):
 @pytest.mark.slow
 def test_any_worker_can_stop_at_a_breakpoint_for_longer_than_the_timeout():
     Path("script.py").write_text(
-        "import instep, time\nworld = instep.init(timeout=5)\nworld.barrier()\n"
+        "import torch, instep, time\nworld = instep.init(timeout=10)\nworld.barrier()\n"
         "if world.rank == 1:\n    breakpoint()\n    time.sleep(1)\n"
         "world.barrier()\nworld.print('went on')\n"
     )
@@ -253,7 +253,7 @@ def test_any_worker_can_stop_at_a_breakpoint_for_longer_than_the_timeout():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as job:
         assert "script.py(" in job.stdout.readline()
-        time.sleep(6)
+        time.sleep(11)
         output, _ = job.communicate("p world.rank * 42\ncontinue\n", timeout=30)
     assert job.returncode == 0 and "(worker 1) 42" in output and "went on" in output
     assert "instep:" not in output

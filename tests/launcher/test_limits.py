@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,11 +27,12 @@ def test_more_workers_than_memory_allows(tmp_path, monkeypatch):
 @pytest.mark.parametrize("restarts", [0, slow(1)])
 @pytest.mark.slow
 def test_a_killed_fork_server_is_named_as_itself(restarts, unbroken):
-    model = ["-m", "tests.exact_model", "run", "--pause", 0.1, "--checkpoint-every", 2]
-    job = Running(*INSTEP, "run", "-w", 2, "--max-restarts", restarts, *model)
+    model = ["-m", "tests.exact_model", "run", "--pause", 0.5, "--checkpoint-every", 2]
+    job = Running(*INSTEP, "run", "-w", 2, "--max-restarts", restarts, *model, "--hurry", "go")
     job.wait_for("step 3 on")
     server = psutil.Process(worker_pids(job.output)[0]).parent()
     server.kill()
+    Path("go").touch()
     output = job.finish(0 if restarts else 1)
     assert re.search(rf"the fork server on \S+ \(process {server.pid}\).* by SIGKILL", output)
     assert "out of memory" not in output

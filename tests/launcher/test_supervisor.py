@@ -64,9 +64,9 @@ def test_a_signal_to_the_launcher_saves_and_exits(number, status):
 @pytest.mark.slow
 def test_a_second_ctrl_c_ends_it_at_once():
     Path("script.py").write_text(
-        "import signal, time\n"
-        "signal.signal(signal.SIGINT, lambda *_: print('not now'))\n"
-        "print('ready')\ntime.sleep(1000)\n"
+        "import os, signal, time, instep\ninstep.init()\n"
+        "signal.signal(signal.SIGINT, lambda *_: os.write(1, b'not now\\n'))\n"
+        "os.write(1, b'ready\\n')\ntime.sleep(1000)\n"
     )
     job = Running(*under("instep", 2, "script.py"))
     for words in ("ready", "not now"):

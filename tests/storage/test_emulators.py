@@ -20,9 +20,9 @@ def test_a_run_is_killed_and_resumed_with_the_same_bits(store, unbroken):
         job = Running(*under("instep", 2, *MODEL, url, "--checkpoint-every", 1, "--pause", 0.2))
         job.wait_for("step 6 on")
         os.kill(worker_pids(job.output)[0], signal.SIGKILL)
-        job.finish(1)
+        last = job.finish(1).count(" on 2 workers")
         resumed = run(*under("instep", 3, *MODEL, url, "--checkpoint-every", 1))
-        assert re.search("resuming at step [4-7]", resumed)
+        assert last - 2 <= int(re.search(r"resuming at step (\d+)", resumed)[1]) <= last + 1
         assert outcome(url) == unbroken() and saved_steps(url) == [10, 11, 12]
         missing = run(*INSTEP, "checkpoints", url.replace(emulators.BUCKET, "nowhere"), status=1)
         assert "'nowhere', which does not exist" in missing

@@ -83,7 +83,8 @@ def test_an_image_job_trains_and_predicts_there(url):
 
 
 def test_a_store_that_is_away_and_then_slow_loses_nothing(url, relay, unbroken):
-    job = Running(*under("instep", 2, *MODEL, url, "--checkpoint-every", 2, "--pause", 0.1))
+    command = under("instep", 2, *MODEL, url, "--checkpoint-every", 2, "--pause", 0.1)
+    job = Running(*command, env={"AWS_MAX_ATTEMPTS": "1"})  # The client's own retries take minutes.
     job.wait_for("step 3 on")
     relay.is_away = True
     job.wait_for("does not answer")

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import signal
-import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from instep.comm import network
 from instep.comm.joining.master import Retry, serve, wait_for_master
 from instep.comm.plain_data import load_plain_data
-from instep.errors import JobFailed, WorkerError, notice
+from instep.errors import JobFailed, UsageError, WorkerError, notice
 from instep.launcher.server import Server
 from instep.launcher.supervisor import Interrupted, Plan, Signals, listen_for, may_restart
 from instep.launcher.worker_group import STOPPED, Outcome, Placement, WorkerGroup
@@ -140,12 +140,12 @@ def supervise_elastic(server: Server, plan: Plan, target: bytes) -> Outcome:
 
 def _open_store(plan: Plan, master: Address) -> tuple[TCPStore, Address]:
     """Served by host 0, or with no -nr, by the first launcher on the master's machine."""
-    serves = plan.host_index == 0
+    listener = listen_for(plan) if plan.host_index == 0 else None
     if plan.host_index is None and network.is_own(master.host):
-        with socket.socket() as probe:
-            serves = probe.connect_ex(master) != 0
-    if serves:
-        served = serve(listen_for(plan), plan.most_hosts * (plan.workers + 2))
+        with suppress(UsageError):  # The port is taken: another launcher here came first.
+            listener = listen_for(plan)
+    if listener:
+        served = serve(listener, plan.most_hosts * (plan.workers + 2))
         return served, Address(served.host, master.port)
     _, address = wait_for_master(master, Retry(_JOIN_SECONDS, prints=True))
     return TCPStore(address, master.port, timeout=timedelta(seconds=60)), master

@@ -165,8 +165,7 @@ class WorkerGroup:
                     member.status, self._has_lost_server = -signal.SIGKILL, True
                     kill_with_children(member.pid)
                 if member.status not in (0, *STOPPED):
-                    # A worker that was killed is the cause, so the others have nothing to add.
-                    self._end_within(_GRACE_SECONDS if member.status > 0 else 0.6)
+                    self._end_within(_GRACE_SECONDS)
         return bool(ready)
 
     def _relay(self, pipe: int) -> None:

@@ -50,7 +50,7 @@ class ObjectFolder:
         self._upload_options = {"max_concurrency": 1} if _EXTRAS.get(protocol) == "s3" else {}
         self._lease = Lease(self)
         # A store that cannot be reached at the start is more likely a wrong address.
-        self._patience = 0.0
+        self._patience, self._is_away = 0.0, False
         if self._has_buckets:
             self._request("reach", "", self._require_bucket)
         self._patience = patience
@@ -70,18 +70,21 @@ class ObjectFolder:
                 raise
 
     def _request(self, verb: str, name: str, request: Callable[[], T]) -> T:
-        began, pause, has_told = time.monotonic(), 0.25, False
+        began, pause = time.monotonic(), 0.25
         while True:
             try:
                 with _keeping_random_state():
-                    return request()
+                    result = request()
+                self._is_away = False
+                return result
             except CheckpointError:
                 raise
             except Exception as error:  # Each store's client has classes of its own.
                 waited = time.monotonic() - began
                 if is_refusal(error) or waited >= self._patience:
                     raise self._error(verb, name, error) from None
-                if not has_told and name != ".lease":
+                if not self._is_away:
+                    self._is_away = True
                     notice(
                         f"{self.location} does not answer ({error}). instep keeps trying for "
                         f"{self._patience:.0f} s."
@@ -89,7 +92,7 @@ class ObjectFolder:
             time.sleep(pause)
             if verb in ("write", "remove") and name != ".lease":  # It may have run out meanwhile.
                 self._lease.verify()
-            pause, has_told = min(2 * pause, _LONGEST_PAUSE), True
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _error(self, verb: str, name: str, error: Exception) -> CheckpointError:
         remedy = "Check the store's address and keys, and run the same command again."

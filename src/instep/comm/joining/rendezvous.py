@@ -24,6 +24,8 @@ from instep.topology.launchers import Topology
 Json = dict[str, Any]
 #: From every worker's description to what all are told, and what each is.
 Decide = Callable[[list[Json]], tuple[Json, list[Json]]]
+# Seconds for which worker 0 serves an error: to those that are a little late, and to a slow reader.
+_SHORTEST_STAY, _LONGEST_STAY = 2.0, 10.0
 _STRANGER = (
     "A process without this job's secret was turned away. If it belongs to the job, set "
     f"{VARIABLE} to the same random text for every worker."
@@ -65,8 +67,8 @@ def meet(
         arrivals = _collect(store, name, size, retry, secret.only_for(name))
         shared, own = decide([info, *(each.info for each in arrivals)])
     except InstepError as error:
-        store.set(f"{name}/outcome", json.dumps({"error": str(error)}))
-        time.sleep(0.5)  # The store may end with this worker, and the others poll it.
+        if size > 1:
+            _tell_all(store, name, error)
         raise
     outcome = {"shared": shared, "all_signed": all(each.is_signed for each in arrivals)}
     # With the worker's nonce and the outcome in it, an answer cannot be an earlier job's.
@@ -78,6 +80,30 @@ def meet(
     store.multi_set(list(answers), list(answers.values()))
     store.set(f"{name}/outcome", written)
     return Met(name, shared, own[0], secret.only_for(name) if outcome["all_signed"] else None)
+
+
+def _tell_all(store: Any, name: str, error: InstepError) -> None:
+    """The store may end with this worker, so it stays until the others have read the error."""
+    store.set(f"{name}/outcome", json.dumps({"error": str(error)}))
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < _LONGEST_STAY:
+        _welcome(store, name, 0)
+        if waited > _SHORTEST_STAY and store.add(f"{name}/told", 0) >= _arrived(store, name):
+            return
+        time.sleep(0.05)
+
+
+def _welcome(store: Any, name: str, welcomed: int) -> int:
+    """Answer those after the first so many. Returns how many have said hello."""
+    # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
+    queue = store.get("hello").decode(errors="replace").split() if store.check(["hello"]) else []
+    if keys := [f"welcome/{nonce}" for nonce in queue[welcomed:]]:
+        store.multi_set(keys, [name] * len(keys))
+    return len(queue)
+
+
+def _arrived(store: Any, name: str) -> int:
+    return store.add(f"{name}/arrived", 0)
 
 
 def _digest(text: str) -> str:
@@ -116,13 +142,7 @@ def _collect(store: Any, name: str, size: int, retry: Retry, secret: Secret) -> 
         return _absent(missing, size) + f" {_STRANGER}" * met_a_stranger
 
     while len(arrivals) < size - 1:
-        # One queue for all: where hosts disagree on the size, ranks clash or lie beyond it.
-        queue = (
-            store.get("hello").decode(errors="replace").split() if store.check(["hello"]) else []
-        )
-        if keys := [f"welcome/{nonce}" for nonce in queue[welcomed:]]:
-            store.multi_set(keys, [name] * len(keys))
-        welcomed, arrived = len(queue), store.add(f"{name}/arrived", 0)
+        welcomed, arrived = _welcome(store, name, welcomed), _arrived(store, name)
         keys = [f"{name}/info/{number}" for number in range(read + 1, arrived + 1)]
         if keys and store.check(keys):
             for message in store.multi_get(keys):
@@ -161,6 +181,7 @@ def _register(store: Any, rank: int, size: int, info: Json, retry: Retry, secret
         retry.wait(absent)
     outcome = json.loads(written := store.get(f"{name}/outcome").decode())
     if "error" in outcome:
+        store.add(f"{name}/told", 1)
         raise WorkerError(outcome["error"])
     answer, _ = _opened(store.get(f"{name}/own/{rank}"), secret.only_for(nonce + name))
     if answer is None or answer[1] != _digest(written):

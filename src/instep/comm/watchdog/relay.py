@@ -207,7 +207,8 @@ class Relay:
             self._is_answered, self._warned_of = False, -1
             self._report()
         elif self._parent.rank == 0:  # The verdict on the coordinator has to come from here.
-            self._judge([self._parent, *statuses], warns=self._me.rank == 1, printer=1)
+            if self._parent.unheard > min(6 * HEARTBEAT, self._timeout / 3):
+                self._judge([self._parent, *statuses], warns=self._me.rank == 1, printer=1)
         elif self._parent.unheard > self._timeout + 8 * HEARTBEAT:  # The coordinator has spoken.
             self._judge([self._parent, *statuses], warns=False, printer=0)
 
