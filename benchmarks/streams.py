@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import instep
 from benchmarks.large import Gpt, ratio
-from instep.data.source import make_source
+from instep.data.choosing import make_source
 from instep.topology.hardware import peak_memory
 
 BATCH, MICRO_BATCH, FILES = 256, 32, 16

@@ -57,13 +57,6 @@ class JobFailed(WorkerError):
         return self.verdict.text
 
 
-class Origin(NamedTuple):
-    """Where an exception was first raised. Its copies on other workers have it as an attribute."""
-
-    rank: int
-    description: str
-
-
 def notice(text: str) -> None:
     # One write, so that lines from several workers do not mix.
     sys.stderr.write(f"instep: {text}\n")

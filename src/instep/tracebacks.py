@@ -6,13 +6,13 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from instep.errors import InstepError
+from instep.errors import InstepError, notice
 
 _PACKAGE = str(Path(__file__).parent)
 _JOBS = str(Path(_PACKAGE, "jobs"))
@@ -112,3 +112,11 @@ def describe(error: BaseException) -> str:
     )
     is_about_shards = "DTensor" in str(error) and any(name.startswith("peft") for name in modules)
     return "".join(summary.format()).rstrip() + _PEFT_ON_SHARDS * is_about_shards
+
+
+def show_briefly(usual: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
+    """For `sys.excepthook`. instep's errors name the user's line, which a traceback would bury."""
+    if isinstance(error, InstepError) and usual is sys.__excepthook__:
+        notice(describe(error))
+    else:
+        usual(kind, error, trace)

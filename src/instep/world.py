@@ -140,8 +140,10 @@ def init(
     seed = None if seed is None else whole_number("seed", seed, least=0)
     if threads is not None:
         threads = whole_number("threads", threads)
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 2e6:
+        raise UsageError(
+            f"timeout must be a positive number of seconds up to 2e6, not {timeout!r}."
+        )
     wanted = _parse_device(device)
     _set_deterministic(exact)
     if _job is None:

@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 import torch
 import torch.nn.functional as F
+import torchmetrics
 import transformers as hf
 
 import instep
@@ -110,6 +111,7 @@ class Weighted(hf.Trainer):
         outputs = model(**inputs)
         loss = F.cross_entropy(outputs.logits, labels, torch.tensor([0.2, 1.0, 5.0]))
         self.seen += len(labels)
+        model.labels.update(labels)
         self.worst = max(self.worst, loss.item())
         self.losses.append(loss.item())
         if model.training and self.state.global_step == 1:
@@ -118,6 +120,7 @@ class Weighted(hf.Trainer):
 
     def log(self, logs, *arguments):
         tallies = {"seen": self.seen, "worst": self.worst, "median": np.median(self.losses[-5:])}
+        tallies["labels"] = self.model.labels.compute().item()
         super().log(logs | tallies, *arguments)
 
 
@@ -137,6 +140,7 @@ def class_weights(settings, dropout):
         callbacks=[hf.EarlyStoppingCallback(2), Reading()],
         **splits(input_ids=ids, label=lambda text: len(text) % 3),
     )
+    trainer.model.labels = torchmetrics.SumMetric()
     trainer.losses, trainer.seen, trainer.worst = [], 0, 0.0
     return trainer
 
@@ -178,16 +182,18 @@ def reward(settings, dropout):
 
 def embeddings(settings, dropout):
     import sentence_transformers as st
-    from sentence_transformers.sentence_transformer import losses
+    from sentence_transformers.sentence_transformer import evaluation, losses
 
     for part in (config := bert(dropout), tokenizer()):
         part.save_pretrained(folder := f"encoder-{os.getpid()}")
     torch.save(hf.BertModel(config).state_dict(), f"{folder}/pytorch_model.bin")
     model = st.SentenceTransformer(folder, device="cpu")
+    best, pairs = {"metric_for_best_model": "pearson_cosine"}, [sentences(5, n) for n in (1, 2)]
     return st.SentenceTransformerTrainer(
         model,
-        st.SentenceTransformerTrainingArguments(**settings),
-        loss=losses.MultipleNegativesRankingLoss(model),
+        st.SentenceTransformerTrainingArguments(**settings | best),
+        loss=losses.MultipleNegativesRankingLoss(model, gather_across_devices=True),
+        evaluator=evaluation.EmbeddingSimilarityEvaluator(*pairs, range(5), write_csv=False),
         **splits(anchor=str, positive=lambda text: text[2:]),
     )
 

@@ -8,6 +8,7 @@ import logging
 import os
 import time
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import lightning as L
@@ -107,7 +108,14 @@ class WithHooks(Classifier):
 class Untidy(Classifier):
     """What else real modules do."""
 
+    def prepare_data(self):
+        self.classes = 3
+
+    def on_validation_start(self):
+        self.made_late = {"inputs": torchmetrics.SumMetric()}
+
     def setup(self, stage):
+        assert self.classes and (stage != "fit" or self.trainer.estimated_stepping_batches)
         self.by_loader, self.by_row, self.long = [[], []], dict.fromkeys(range(-990, 0)), [0] * 4090
         self.running = torchmetrics.SumMetric()
 
@@ -122,12 +130,16 @@ class Untidy(Classifier):
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.by_loader[dataloader_idx].append(batch_idx)
+        self.made_late["inputs"].update(batch[0])
+
+    def predict_step(self, batch):
+        return Counter(batch[1].tolist())
 
     def on_validation_epoch_end(self):
         kept = [*self.by_loader[0], *self.by_loader[1], len(self.by_row), *self.long[-20:]]
         self.log("kept", float(sum(place * each for place, each in enumerate(kept))))
         (local := torchmetrics.SumMetric()).update(1.0)
-        self.log("local", local.compute())
+        self.log("local", local.compute() + self.made_late["inputs"].compute())
 
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:

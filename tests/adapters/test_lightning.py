@@ -150,11 +150,13 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
             refusal(strategy="ddp"),
             refusal(lambda model, loader: (model, [loader, loader])),
             refusal(own_data),
+            refusal(val_check_interval="00:00:30:00"),
         ]
 
     loaded, messages = instep.launch(work, workers=3)
     assert sorted(index for each in loaded for index in each) == sorted([*range(53)] * 3)
     words = ["accumulate_grad_batches=3", "manual", "DDPStrategy", "several loaders", "differ"]
+    words.append("in time")
     for message, word in zip(messages, words, strict=True):
         assert word in message
 

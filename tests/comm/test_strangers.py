@@ -17,6 +17,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 
 import instep
 from instep.comm.collectives.objects import Messenger, pickled
@@ -79,7 +80,7 @@ def by_hand(rank, port, *arguments, **variables):
 
 @pytest.mark.slow
 def test_a_stranger_who_comes_first_is_turned_away_and_the_job_goes_on(unbroken):
-    port, here = free_port(), {"LOCAL_WORLD_SIZE": 2, "HOME": Path.cwd()}
+    port, here = free_port(), {"HOME": Path.cwd()}
     first = by_hand(0, port, *MODEL, **here)
     Path("stranger.py").write_text("import instep; instep.init(exact=True, timeout=60)")
     stranger = by_hand(1, port, "stranger.py", **here | {"HOME": Path.cwd() / "other"})
@@ -98,8 +99,8 @@ def test_hosts_that_share_no_secret_train_and_run_none_of_each_others_code(unbro
         "exact_model.train(world := instep.init(exact=True), 'run')\n"
         "world.broadcast(making_a_file())"
     )
-    port = free_port()
-    jobs = [by_hand(rank, port, "script.py", HOME=Path.cwd() / str(rank)) for rank in range(2)]
+    command = *INSTEP, "run", "-n", 2, "-w", 1, "--master", f"127.0.0.1:{free_port()}", "-nr"
+    jobs = [Running(*command, n, "script.py", env={"HOME": f"{Path.cwd()}/{n}"}) for n in range(2)]
     assert "has sent a posix.mkdir" in "".join(job.finish(None) for job in jobs[::-1])
     assert outcome("run") == unbroken()
 
@@ -133,7 +134,10 @@ def test_plain_data_is_all_that_workers_usually_send():
     sent += [torch.bfloat16, torch.Size([2]), np.float32(2), instep.UsageError("a")]
     sent += [torch.arange(6.0).view(2, 3).T.bfloat16(), np.eye(2), np.array(["a"])]
     sent += [Path("a"), np.str_("a"), defaultdict(float), deque([1]), Listing(Path(), ["a"])]
+    sent += [torch.eye(2).to_sparse(1)]
     assert repr(load_plain_data(pickled(sent))) == repr(sent)
+    Image.new("RGB", (2, 3), "teal").save("a.png")
+    assert load_plain_data(pickled(Image.open("a.png"))).getpixel((1, 2)) == (0, 128, 128)
 
 
 def test_plain_data_runs_nothing():

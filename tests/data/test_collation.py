@@ -202,7 +202,7 @@ def failing_on_22(rows):
 @pytest.mark.parametrize("processes", [0, 1])
 @pytest.mark.parametrize(
     ("data", "collate_fn", "kinds"),
-    [(Damaged(DATA), None, [OSError]), (DATA, failing_on_22, [IndexError, instep.DataError])],
+    [(Damaged(DATA), None, [OSError]), (DATA, failing_on_22, [IndexError])],
 )
 def test_an_error_in_loading_is_raised_by_the_step_on_every_worker(
     workers, processes, data, collate_fn, kinds

@@ -295,6 +295,14 @@ def test_carried_state_follows_its_micro_batch_over_resumes_and_sizes():
     assert_close(on_all(2, work, None), trial.plain(plain))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("workers", [1, 2])
+def test_carried_state_is_not_lost_under_capture(workers):
+    trial = Trial(with_carried_state, seeded(Recurrent), points(48))
+    expected, trial.options = trial.run(workers)[0][0], {"tune": "capture"}
+    assert_close(trial.run(workers)[0], expected)
+
+
 def test_carried_state_needs_a_micro_batch():
     trial = Trial(with_carried_state, seeded(Recurrent), micro_batch=None)
     assert "Give the Loader a micro_batch" in error_on(1, lambda w: train(trial.trainer(w)))

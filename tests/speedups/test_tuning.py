@@ -198,3 +198,14 @@ def test_a_data_set_that_looks_its_index_up_is_read_by_sample():
         return train(instep.Trainer(world, model, sgd(model), cross_entropy, loader, tune=tune))
 
     assert_close(on_all(1, work, True), on_all(1, work, False)[0])
+
+
+def test_the_trials_leave_other_modules_as_they_were():
+    def work(world):
+        model, critic = mlp(), nn.BatchNorm1d(3).double()
+        loss_fn = lambda m, b: critic(m(b[0])).square().mean()  # noqa: E731
+        options = {"tune": True, "state": {"critic": critic}}
+        instep.Trainer(world, model, sgd(model), loss_fn, instep.Loader(DATA, 8), **options)
+        return int(critic.num_batches_tracked)
+
+    assert on_all(2, work) == [0, 0]

@@ -212,3 +212,17 @@ def test_each_prediction_draws_anew():
 
     (alone,) = on_all(1, work)
     assert on_all(2, work)[0] == alone and len(set(alone)) == 24
+
+
+@pytest.mark.cpu_only
+def test_an_error_in_one_workers_rows_for_a_global_loss_leaves_all_in_step():
+    def work(world):
+        def forward(model, batch):
+            return {0: model(batch[0])}[world.rank]
+
+        loss, loader = instep.GlobalLoss(forward, torch.std), instep.Loader(points(24), 8)
+        with pytest.raises(KeyError):
+            instep.evaluate(world, mlp(), loss, loader)
+        return world.gather(world.rank)
+
+    assert on_all(2, work) == [[0, 1]] * 2

@@ -421,3 +421,17 @@ def test_a_fused_optimizer_resumes_in_another_memory_layout(kind, layouts):
     (whole,) = on_all(1, work, "whole", 3, False)
     on_all(1, work, "broken", 1, layouts[0])
     assert_close(on_all(2, work, "broken", 3, layouts[1]), whole)
+
+
+def test_each_worker_gets_its_own_set_back():
+    def work(world, epochs):
+        model, seen = mlp(), set()
+        options = {"run_dir": "run", "state": {"notes": {"seen": seen}}}
+        loader = instep.Loader(points(8), 4)
+        trainer = instep.Trainer(world, model, adamw(model), cross_entropy, loader, **options)
+        seen.add((world.rank, epochs))
+        train(trainer, epochs)
+        return seen
+
+    on_all(2, work, 1)
+    assert on_all(2, work, 2) == [{(rank, 1), (rank, 2)} for rank in range(2)]

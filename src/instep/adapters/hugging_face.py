@@ -8,9 +8,11 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,7 +42,8 @@ else:
 
 _OWN_FILE, _LAST_FILE = "instep_state.pth", "trainer_state.json"
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate")
-_GENERATING = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "OnlineDPOTrainer")
+_GENERATING: tuple[str, ...] = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "OnlineDPOTrainer")
+_GENERATING += ("AsyncGRPOTrainer", "DistillationTrainer")
 #: How the libraries' own tallies add up, so that no trial has to find it out.
 _RULES: dict[tuple[str, ...], str] = {
     ("trainer", "_metrics"): "append",
@@ -49,7 +52,7 @@ _RULES: dict[tuple[str, ...], str] = {
     ("trainer", "_total_train_tokens"): "sum",
     ("trainer", "accum_loss_components"): "sum",
 }
-_saves = Counter[str]()
+_saves = Counter[int]()
 
 
 @dataclass
@@ -57,6 +60,8 @@ class _Prepared:
     exact: bool
     world: instep.World
     steps: Any = None
+    #: The model's torchmetrics, if the script has imported that library.
+    metrics: Any = None
     feed: Any = None
     signals: list[int] = field(default_factory=list)
     #: Those outside the training.
@@ -71,6 +76,7 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
     _refuse_what_cannot_work(trainer)
     args = trainer.args
     world = instep.init(None, exact=exact, device=args.device)
+    args.output_dir = world.broadcast(args.output_dir)  # Its name may hold the time.
     if trainer.train_dataset is not None:
         setting = "gradient_accumulation_steps"
         count = accumulation(
@@ -81,6 +87,9 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
     if is_sentences and args.parallel_mode.value == "distributed":
         # Under a launcher it has turned this on, and kept no record of what the script had said.
         args.dataloader_drop_last = _script_says(r"dataloader_drop_last\W+[Tt]rue")
+    for loss in _losses_of(trainer.loss) if is_sentences else ():
+        if getattr(loss, "gather_across_devices", False):  # In one process it does nothing.
+            loss.gather_across_devices = False
     mix_in(trainer, _Dealing)
     trainer.instep = _Prepared(exact, world)
     _believe_it_is_alone(trainer)
@@ -111,6 +120,10 @@ def _refuse_what_cannot_work(trainer: Any) -> None:
             raise refusal(str(what), remedy)
 
 
+def _losses_of(loss: Any) -> Iterator[Any]:
+    return nn.ModuleList(loss.values() if isinstance(loss, dict) else [loss]).modules()
+
+
 def _script_says(pattern: str) -> bool:
     files = {frame.filename for frame in traceback.extract_stack()}
     own = (name for name in files if "site-packages" not in name and name != __file__)
@@ -125,6 +138,7 @@ def _believe_it_is_alone(trainer: Any) -> None:
         state.distributed_type, state.num_processes = DistributedType.NO, 1
         state.process_index = world.rank
         state.local_process_index = world.local_rank if args.save_on_each_node else world.rank
+    trainer.accelerator.wait_for_everyone = world.barrier
     trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = world.is_main
 
 
@@ -135,6 +149,9 @@ class _Feed:
         self._loader, self._prepared, self.skipped = loader, trainer.instep, 0
         self._epoch: int | None = None
         plain = getattr(loader, "base_dataloader", loader)
+        start = getattr(plain, "worker_init_fn", None)
+        if isinstance(start, partial) and "rank" in start.keywords:  # It seeds a stream's draws.
+            plain.worker_init_fn = partial(start, rank=0)
         self.dealer = instep.Dealer(trainer.instep.steps, plain, micro_batches)
         #: The epoch and the batch from which a resume would go on.
         self._epochs_before, self.place = 0, (0, 0)
@@ -164,7 +181,9 @@ class _Feed:
         epoch, self._epoch = self._epochs_before + self._epoch, None
         if hasattr(self._loader, "set_epoch") and self is self._prepared.feed:
             self._loader.set_epoch(epoch)
-        return self._places(self.dealer.epoch(epoch, start=start, state=state))
+        # An evaluation reads all batches, and a sampler may give more than its length.
+        stop = None if self is self._prepared.feed else sys.maxsize
+        return self._places(self.dealer.epoch(epoch, start=start, stop=stop, state=state))
 
     def _places(self, steps: Iterator[Any]) -> Iterator["_Place"]:
         is_accelerates = hasattr(self._loader, "begin")
@@ -231,6 +250,9 @@ class _Dealing(_Trainer):
             }
             modules = {"model": self.model} | others
             prepared.steps = Steps(prepared.world, modules, {"trainer": self} | modules, _RULES)
+            if "torchmetrics" in sys.modules:
+                calls = import_module("instep.adapters.logged").LoggedCalls
+                prepared.metrics = calls(nn.ModuleDict(modules), [])
         return prepared.steps
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -249,6 +271,15 @@ class _Dealing(_Trainer):
                 prepared.steps = None
                 self._steps()
         return output
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        """A subclass may compute some of its metrics in the main process alone."""
+        return self.instep.world.broadcast(super().evaluate(*arguments, **options))
+
+    def hyperparameter_search(self, *arguments: Any, **options: Any) -> Any:
+        if self.instep.world.size > 1:
+            raise refusal("hyperparameter_search", "Start a job for each trial.")
+        return super().hyperparameter_search(*arguments, **options)
 
     def get_train_dataloader(self) -> Any:
         loader, prepared = super().get_train_dataloader(), self.instep
@@ -317,10 +348,12 @@ class _Dealing(_Trainer):
         return self._apply(inputs)
 
     @contextmanager
-    def _noting_logs(self) -> Iterator[list[Any]]:
+    def _noting_logs(self) -> Iterator[tuple[list[Any], list[Any]]]:
         self.instep.logged = logged = list[Any]()
+        metrics = self.instep.metrics
         try:
-            yield logged
+            with metrics.recording(None, None) if metrics else nullcontext([]) as calls:
+                yield logged, calls
         finally:
             self.instep.logged = None
 
@@ -331,7 +364,10 @@ class _Dealing(_Trainer):
             self.instep.logged.append((arguments, options))
 
     def _apply(self, place: _Place) -> Any:
-        result, logged = self._steps().effects.apply(place.shared["outcomes"][place.number])
+        outcome = place.shared["outcomes"][place.number]
+        result, (logged, calls) = self._steps().effects.apply(outcome)
+        if calls:
+            self.instep.metrics.replay(calls)
         if hasattr(self, "_total_train_tokens") and hasattr(self, "_metrics"):
             mode = "train" if self.model.training else "eval"
             self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
@@ -381,12 +417,12 @@ class _Dealing(_Trainer):
 
     def save_model(self, output_dir: Any = None, *arguments: Any, **options: Any) -> None:
         """The others wait for worker 0. It waits for nobody, so it may also call this alone."""
-        world, folder = self.instep.world, str(output_dir or self.args.output_dir)
+        world, step = self.instep.world, self.state.global_step
         if self.args.should_save:
             super().save_model(output_dir, *arguments, **options)
         if world.size > 1:
-            _saves[folder] += 1
-            store, key = dist.group.WORLD.get_group_store(), f"saved {_saves[folder]} {folder}"  # type: ignore[union-attr]
+            _saves[step] += 1
+            store, key = dist.group.WORLD.get_group_store(), f"saved {_saves[step]} at {step}"  # type: ignore[union-attr]
             store.set(key, "") if world.is_main else store.wait([key], timedelta(hours=1))
 
     def _save_rng_state(self, output_dir: str) -> None:

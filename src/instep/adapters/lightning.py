@@ -55,6 +55,7 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
     mix_in(trainer, _ShowingPlainLoaders)
     strategy.pl, strategy.world, strategy.global_batch = pl, world, global_batch
     strategy.global_rank, strategy.local_rank = world.rank, world.local_rank
+    strategy.node_rank = next(n for n, host in enumerate(world.hosts) if world.rank in host)
     pl.utilities.rank_zero_only.rank = world.rank
     if not any(isinstance(each, _Agreeing) for each in trainer.callbacks):
         trainer.callbacks.append(type("Agreeing", (_Agreeing, pl.Callback), {})())
@@ -157,7 +158,7 @@ class _Dealing(_Base):
     train_feed: Any = None
     #: The calls of `validate`, `test` and `predict`.
     evaluations = 0
-    _is_inside = False
+    shows_batches, _is_inside = True, False
     _trained: Any = None, []
     _evaluated: Any = None, []
 
@@ -173,9 +174,21 @@ class _Dealing(_Base):
     def trainer(self) -> Any:
         return self.lightning_module.trainer
 
-    def barrier(self, *_: Any, **__: Any) -> None:
+    def barrier(self, name: str | None = None, *_: Any, **__: Any) -> None:
+        if name == "pre_setup":
+            self._share_prepared_data()
         if not self._is_inside:
             self.world.barrier()
+
+    def _share_prepared_data(self) -> None:
+        """`prepare_data` has run on one worker. If it has set attributes, the others run it too."""
+        for holder, before in self._unprepared:
+            has_set = any(before.get(key) is not value for key, value in vars(holder).items())
+            for rank, theirs in enumerate(done := self.world.gather(has_set)):
+                if done[0] and not theirs:  # One at a time, since it may write files too.
+                    if rank == self.world.rank:
+                        holder.prepare_data()
+                    self.world.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return obj if self._is_inside else self.world.broadcast(obj)
@@ -186,6 +199,11 @@ class _Dealing(_Base):
     def setup_environment(self) -> None:
         self.world = instep.init(None, exact=self.world.exact, device=self.root_device.type)
         self.restored = self.place = self.train_feed = self.trained_up_to = None
+        # For a `setup` hook that asks for the number of steps, and so makes the loader early.
+        self.steps = Steps(self.world, {"model": torch.nn.Module()}, {}, {})
+        holders = self.trainer.datamodule, self.lightning_module
+        preparing = (each for each in holders if self._overrides(each, ["prepare_data"]))
+        self._unprepared = [(each, dict(vars(each))) for each in preparing]
         super().setup_environment()
 
     def setup(self, trainer: Any) -> None:
@@ -195,9 +213,12 @@ class _Dealing(_Base):
         for name in ("training_step", "validation_step", "test_step", "predict_step"):
             if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
                 raise refusal(f"{name}(dataloader_iter)", "Have it take a batch.")
+        if any(isinstance(each, self.pl.callbacks.BatchSizeFinder) for each in trainer.callbacks):
+            raise refusal("BatchSizeFinder", "Set the batch size yourself.")
+        if getattr(trainer, "_val_check_time_interval", None) is not None:
+            raise refusal("a val_check_interval in time", "Give a number of batches.")
         self.precision_plugin.convert_module(module)
         self.model_to_device()
-        self._logged = LoggedCalls(module)
         rules = {("self", "_current_fx_name"): "own"}
         self.steps = Steps(self.world, {"model": module}, {"self": module}, rules)
         blind = (_Agreeing, *(getattr(self.pl.callbacks, name) for name in _BLIND))
@@ -310,6 +331,9 @@ class _Dealing(_Base):
         differentiate: Callable[[Any], Any],
     ) -> Callable[[int], tuple[Any, Any]]:
         """`arguments` are those of the step's first batch, whose hooks the loop has run."""
+        self._logged = LoggedCalls(
+            self.lightning_module, self.trainer.loggers
+        )  # A hook may add one.
 
         def run(number: int) -> tuple[Any, Any]:
             index = (step.first + number,)

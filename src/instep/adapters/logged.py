@@ -1,4 +1,4 @@
-"""A Lightning step's calls of `self.log` and of its torchmetrics, made again on every worker."""
+"""A step's calls of its torchmetrics and of Lightning's `self.log`, made again on every worker."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +12,7 @@ from instep.adapters.attributes import Snapshot
 
 #: A metric's name, a logger's number or None for the module; a method; and its arguments.
 Call = tuple[str | int | None, str, tuple[Any, ...], dict[str, Any]]
-_ABSENT = object()
+_ABSENT, _MOST_METRICS = object(), 1000
 
 
 class MetricNamed(NamedTuple):
@@ -27,11 +27,12 @@ class Computed(NamedTuple):
 
 
 class LoggedCalls:
-    def __init__(self, module: Any) -> None:
-        self._module, kinds = module, (Metric, MetricCollection)
-        self._metrics = {
-            name: each for name, each in module.named_modules() if isinstance(each, kinds)
-        }
+    def __init__(self, module: Any, loggers: list[Any]) -> None:
+        self._module, self._loggers, found = module, loggers, dict(module.named_modules())
+        for name, held in vars(module).items():
+            if type(held) is dict and not name.startswith("_") and len(held) < _MOST_METRICS:
+                found |= {f"{name}[{key}]": each for key, each in held.items()}
+        self._metrics = {k: v for k, v in found.items() if isinstance(v, Metric | MetricCollection)}
         self._names = {id(each): name for name, each in self._metrics.items()}
 
     @contextmanager
@@ -79,7 +80,7 @@ class LoggedCalls:
                 for method in ("forward", "update", "compute", "reset"):
                     call = recorded(name, method, getattr(metric, method))
                     stack.enter_context(_shadowed(metric, method, call))
-            for number, logger in enumerate(self._module.loggers):
+            for number, logger in enumerate(self._loggers):
                 call = partial(direct, number)
                 stack.enter_context(_shadowed(logger, "log_metrics", call))
             yield calls
@@ -87,7 +88,7 @@ class LoggedCalls:
             snapshot.restore()
 
     def replay(self, calls: list[Call]) -> None:
-        targets = {None: self._module, **dict(enumerate(self._module.loggers)), **self._metrics}
+        targets = {None: self._module, **dict(enumerate(self._loggers)), **self._metrics}
         results: list[Any] = []
 
         def real(value: Any) -> Any:

@@ -129,7 +129,9 @@ def _keep_metrics_local() -> None:
 def fresh(batch: Any) -> Any:
     """A copy for a function that may change its batch, and may be run again."""
     if isinstance(batch, MutableMapping):
-        (made := copy.copy(batch)).update({key: fresh(value) for key, value in batch.items()})
+        made = copy.copy(batch)
+        for key, value in batch.items():
+            made[key] = fresh(value)
         return made
     if type(batch) in (list, tuple):
         return type(batch)(map(fresh, batch))

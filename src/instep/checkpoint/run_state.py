@@ -206,6 +206,9 @@ def _refill(restored: set[int], live: Any, saved: Any) -> Any:
         live.clear()
         for key, item in items.items():
             live[key] = item
+    elif isinstance(live, set) and isinstance(saved, set):
+        live &= saved
+        live |= saved
     elif isinstance(live, list) and isinstance(saved, list):
         live[:] = [*map(partial(_refill, restored), live, saved), *saved[len(live) :]]
     elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import click
 
 from instep.comm import network
-from instep.errors import InstepError, UsageError, notice
+from instep.errors import UsageError, notice
 from instep.launcher.function import pickled
 from instep.launcher.limits import check_room
 from instep.launcher.server import Server
@@ -21,7 +21,7 @@ from instep.topology import hardware
 from instep.topology.launchers import by_launcher, detect, platform_of, refuse_unused_allocation
 from instep.topology.platforms import Platform
 from instep.topology.variables import Address, parse_hosts
-from instep.tracebacks import describe
+from instep.tracebacks import show_briefly
 
 POSITIVE, FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
 DEVICES = ["cpu", "cuda", "xpu", "mps"]
@@ -178,7 +178,7 @@ def start(
     # Planned once without a server, so that a wrong flag is reported at once.
     if (plan := make_plan(flags, os.environ, lambda: 1)) is None:
         _check_size(world_size, detect(os.environ).size)
-        sys.excepthook = _show_briefly
+        sys.excepthook = partial(show_briefly, sys.__excepthook__)
         target()
         return
     check_room(plan.workers)
@@ -192,7 +192,7 @@ def start(
         _check_size(world_size, plan.hosts * plan.workers)
         if doubt := doubt_about_hosts(flags, os.environ, plan):
             notice(doubt)
-        if plan.hosts < plan.most_hosts or plan.host_index is None:
+        if plan.is_elastic:
             from instep.launcher.elastic import supervise_elastic  # It imports torch.
 
             outcome = supervise_elastic(server, plan, pickled(target))
@@ -209,10 +209,3 @@ def _check_size(stated: int | None, actual: int) -> None:
             f"--world_size is {stated}, but the job has {actual} worker{'s' * (actual > 1)}. "
             "Correct it or leave it out."
         )
-
-
-def _show_briefly(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    if isinstance(error, InstepError):
-        notice(describe(error))
-    else:
-        sys.__excepthook__(kind, error, trace)

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from instep import __version__
-from instep.cli import checkpoints
+from instep.cli.checkpoints import checkpoints, export, fork, rewind
 from instep.cli.launching import DEVICES, POSITIVE, LaunchFlags, launch_options, option, start
 from instep.cli.train import train
 from instep.comm.watchdog import thread as watchdog
@@ -27,7 +27,10 @@ from instep.verify import command as verifying
 from instep.verify.sandbox import Scratch
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    commands=[train, checkpoints, rewind, fork, export],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__)
 def instep() -> None:
     """Data-parallel PyTorch training whose result does not depend on the number of workers."""
@@ -131,16 +134,6 @@ def predict(run_dir: str, images: tuple[Path, ...], as_csv: bool) -> None:
 def report(run_dirs: tuple[str, ...]) -> None:
     """Write report.html into the first RUN_DIR. Several runs are compared in one page."""
     print(import_module("instep.report.page").write(run_dirs))
-
-
-for command in (
-    train,
-    checkpoints.checkpoints,
-    checkpoints.rewind,
-    checkpoints.fork,
-    checkpoints.export,
-):
-    instep.add_command(command)
 
 
 def main() -> None:

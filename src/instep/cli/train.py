@@ -1,6 +1,7 @@
 """`instep train`: the flags of the built-in jobs."""
 
 import math
+import os
 import secrets
 import time
 from functools import partial
@@ -81,7 +82,8 @@ def _add_job(name: str, summary: str, *own_options: Command) -> None:
             raise UsageError("--global-batch and --batch-size say the same thing. Give one.")
         # Named here, so that every restart of this command finds the same folder.
         new_folder = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        if values["out"] is None and ":" in (launch.nodes or ""):
+        plan = launching.make_plan(launch, os.environ, lambda: 1)
+        if values["out"] is None and plan and plan.is_elastic:
             raise UsageError("Hosts that leave and join need --out, the same on every host.")
         options = Options(job=name, new_folder=new_folder, **values)
         launching.start(launch, partial(jobs.train, options), options.device, world_size)

@@ -24,6 +24,10 @@ _HARMLESS = {
     PosixPath.__module__: {"PosixPath", "PurePosixPath"},
     "datetime": {"datetime", "timedelta", "timezone"},
     "fractions": {"Fraction"},
+    "PIL.Image": {"Image"},
+    "PIL.PngImagePlugin": {"iTXt"},
+    "PIL.TiffImagePlugin": {"IFDRational"},
+    "tokenizers": {"Encoding"},
     "torch": {"Size", "device"},
     "torch._utils": {
         "_rebuild_meta_tensor_no_storage",
@@ -32,17 +36,20 @@ _HARMLESS = {
         "_rebuild_tensor_v3",
     },
     "torch.storage": {"UntypedStorage"},
-    __name__: {"_load_array", "_load_tensor"},
+    __name__: {"_load_array", "_load_sparse", "_load_tensor"},
 }
+_OF_TRANSFORMERS = {"BatchEncoding", "BatchFeature", "ModelOutput"}
 
 
 def load_plain_data(data: bytes | memoryview, records: Collection[type] = ()) -> Any:
-    """Numbers, text, containers, tensors, arrays, errors, and instep's own or these `records`."""
+    """Numbers, text, containers, tensors, images, errors, and instep's own or these `records`."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if (module, name) == ("torch.storage", "_load_from_bytes"):
                 return lambda saved: torch.load(BytesIO(saved), weights_only=True)
+            if module.startswith("PIL.") and name.endswith("ImageFile"):
+                module, name = "PIL.Image", "Image"  # A format's own class opens files.
             found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
             is_listed = name in _HARMLESS.get(module, ()) or any(found is r for r in records)
             if is_listed or _is_harmless(found):
@@ -62,6 +69,8 @@ def _is_harmless(found: Any) -> bool:
     package = found.__module__.partition(".")[0]
     if issubclass(found, Exception):
         return package in ("builtins", "instep")
+    if package == "transformers":
+        return any(base.__name__ in _OF_TRANSFORMERS for base in found.__mro__)
     is_record = issubclass(found, tuple) or dataclasses.is_dataclass(found)
     return package == "instep" and is_record and "__call__" not in dir(found)
 
@@ -70,6 +79,9 @@ def reduce_tensor(value: Any) -> Any:
     """torch's own way takes ten times as long for a small tensor, and sends all that it views."""
     if type(value) is not torch.Tensor or value.requires_grad or vars(value):
         return NotImplemented
+    if value.is_sparse:
+        rows = value.coalesce()
+        return _load_sparse, (rows.indices(), rows.values(), tuple(rows.shape))
     is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
     if not is_dense or value.is_meta or not 0 < value.nbytes < _SMALL_BYTES:
         return NotImplemented
@@ -78,6 +90,11 @@ def reduce_tensor(value: Any) -> Any:
 
 def _load_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+def _load_sparse(indices: torch.Tensor, values: torch.Tensor, shape: Any) -> torch.Tensor:
+    """torch's own way checks no index, and keeps each tensor until the next `torch.load`."""
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=True)
 
 
 def reduce_array(value: Any) -> Any:

@@ -18,6 +18,7 @@ from instep.base.batches import Deal
 from instep.data.fingerprint import Fingerprint
 from instep.data.generators import generators_in
 from instep.data.loader import Loader
+from instep.data.processes import unchanged
 from instep.device import CPU
 from instep.tensors import checksums
 from instep.world import World
@@ -99,10 +100,10 @@ class Dealer:
             if plain.worker_init_fn:
                 settings["worker_init_fn"] = partial(_start, plain.worker_init_fn, plain.dataset)
             settings |= {"sampler": _Restartable(lambda: self._plan()), "batch_size": None}
-            self._loader = DataLoader(self._load, collate_fn=_as_it_is, **settings)
+            self._loader = DataLoader(self._load, collate_fn=unchanged, **settings)
         else:
             settings |= {"batch_size": plain.batch_size, "drop_last": plain.drop_last}
-            self._loader = DataLoader(plain.dataset, collate_fn=_as_it_is, **settings)
+            self._loader = DataLoader(plain.dataset, collate_fn=unchanged, **settings)
 
     def epoch(
         self,
@@ -206,10 +207,6 @@ def _start(initialise: Callable[[int], None], dataset: Any, number: int) -> None
     """A `worker_init_fn` expects the script's data set in its loader process's record."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
     initialise(number)
-
-
-def _as_it_is(value: Any) -> Any:
-    return value
 
 
 def _require_one_data_set(world: World, dataset: Any) -> None:

@@ -15,11 +15,11 @@ from instep.base.batches import LoadFailure, LocalBatch, MicroBatch
 from instep.base.state import Restored, Snapshot
 from instep.data import orders, plan
 from instep.data.collation import collated
-from instep.data.counted import CountedSource
 from instep.data.fetching import Fetcher
 from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.processes import load_ahead, portable
+from instep.data.source import Source
 from instep.device import CPU
 from instep.errors import CheckpointError
 from instep.tensors import nested
@@ -35,7 +35,7 @@ class _Planned(NamedTuple):
     indices: list[Any]
 
 
-class IndexedSource(CountedSource):
+class IndexedSource(Source):
     """The order follows from the seed and the epoch, so a resume is a seek.
 
     A very long sampler is drawn from as the epoch goes on, and a resume draws up to its place.

@@ -11,13 +11,13 @@ from instep.base.batches import LocalBatch, MicroBatch
 from instep.base.state import Restored, Snapshot
 from instep.comm.collectives import failures
 from instep.data import plan
-from instep.data.counted import CountedSource
 from instep.data.generators import generators_in
 from instep.data.lanes import survey
 from instep.data.lanes.lane import Opening
 from instep.data.lanes.stream import Stream
 from instep.data.lanes.windows import Reader, Window
 from instep.data.processes import inlined, load_ahead, unpacked
+from instep.data.source import Source
 from instep.device import CPU
 from instep.errors import CheckpointError, UsageError
 
@@ -26,7 +26,7 @@ _STEPS_UNSHUFFLED = 16
 _LONG_TAIL_SHARE, _LONG_TAIL_STEPS = 0.2, 10
 
 
-class LaneSource(CountedSource):
+class LaneSource(Source):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         world, loader = self._world, self._loader

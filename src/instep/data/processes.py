@@ -58,7 +58,7 @@ def load_ahead(
         batch_size=None,
         sampler=plans,
         num_workers=processes,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         worker_init_fn=_start_loader_process,
         multiprocessing_context="fork" if hardware.LINUX else None,
         pin_memory=pins_memory(device),
@@ -110,7 +110,7 @@ def unpacked(sent: Sequence[Any]) -> Any:
     return _Restoring(*sent).load()
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 

@@ -9,18 +9,18 @@ from instep.base import rng
 from instep.base.batches import LocalBatch, MicroBatch, part
 from instep.base.state import Restored
 from instep.data.collation import collated, should_keep_rows
-from instep.data.counted import CountedSource
 from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.plan import Splitter
 from instep.data.processes import load_ahead
+from instep.data.source import Source
 from instep.device import CPU
 from instep.errors import MismatchError, UsageError
 from instep.tensors import checksums, nested
 from instep.tracebacks import current_line
 
 
-class StreamSource(CountedSource):
+class StreamSource(Source):
     """Every worker reads all rows and keeps its own. A resume replays the epoch's start."""
 
     _has_compared = False

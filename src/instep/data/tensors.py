@@ -1,7 +1,6 @@
 """The fast path for a `TensorDataset`, and its like: tensors are indexed a batch at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -26,14 +25,13 @@ Indexer = Callable[[Any, torch.Tensor], Take | None]
 
 def resident_tensors(loader: Loader) -> tuple[Tensors, torch.Tensor | None] | None:
     """The tensors of a plain TensorDataset, and the rows that any Subset takes of them."""
-    dataset, rows = _within_subsets(loader.dataset)
-    if (
-        getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__
-        or loader.collate_fn
-        or loader.sizes is not None
-    ):
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    is_plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    if not is_plain or loader.collate_fn or loader.sizes is not None:
         return None
-    return dataset.tensors, rows
+    return dataset.tensors, _within_subsets(loader.dataset)[1]
 
 
 def _within_subsets(dataset: Any) -> tuple[Any, torch.Tensor | None]:
@@ -62,10 +60,8 @@ class TensorSource(IndexedSource):
         self, take: Take, like: Tensors, subset: torch.Tensor | None, skip: int
     ) -> Iterator[LocalBatch]:
         rows: Any = self._indices
-        if isinstance(rows, ComputedOrder):
-            rows = rows if subset is None else _OfSubset(rows, subset)
-        else:
-            rows = torch.as_tensor(rows, dtype=torch.int64, device="cpu")
+        if subset is not None or not isinstance(rows, ComputedOrder):
+            rows = torch.as_tensor(rows[:], dtype=torch.int64, device="cpu")
             rows = (rows if subset is None else subset[rows]).to(like[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
         row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in like)
@@ -107,15 +103,6 @@ class TunedSource(TensorSource):
         if (take := self.indexer(dataset, rows)) is None:
             return super()._load(skip)
         return self._in_blocks(take, take(rows[:1]), subset, skip)
-
-
-@dataclass
-class _OfSubset:
-    order: ComputedOrder
-    subset: torch.Tensor
-
-    def __getitem__(self, span: slice) -> torch.Tensor:
-        return self.subset[self.order[span]]
 
 
 def _indexed(

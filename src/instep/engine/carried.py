@@ -54,7 +54,8 @@ class CarriedState(Hook):
         self._deal: Deal | None = None
 
     def begin(self, this: Pass) -> bool:
-        self._epoch, self._batch = this.id.epoch, this.batch
+        self._pass, self._epoch, self._batch = this, this.id.epoch, this.batch
+        this.carries = self.is_used
         has_moved, self._deal = self._deal != this.batch.deal, this.batch.deal
         if has_moved and self.is_used:  # After this pass each worker keeps only its own again.
             for theirs in self._world.group.gather("step", self._kept):
@@ -74,7 +75,8 @@ class CarriedState(Hook):
                 "workers. Give the Loader a micro_batch."
             )
         assert self._micro_batch is not None
-        key, self.is_used = self._key(self._micro_batch), True
+        key = self._key(self._micro_batch)
+        self.is_used = self._pass.carries = True
         if self._is_fresh:  # A copy, so that a pass that fails or is run again leaves no trace.
             self._written[key], self._is_fresh = self._copy(self._kept.get(key, {})), False
         return self._written[key]

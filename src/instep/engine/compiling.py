@@ -20,18 +20,16 @@ class Compiler:
     def __call__(self, function: Any, shows_reductions: bool = False) -> Any:
         """A bare loss's count is read from its last nodes, which a compiled graph would hide."""
         if (key := (function, shows_reductions)) not in self._compiled:
-            backend = self._without_scalars if shows_reductions else self._backend
+            backend = self.without_scalars if shows_reductions else self._backend
             self._compiled[key] = torch.compile(function, backend=backend)
         return self._compiled[key]
 
-    def _without_scalars(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def without_scalars(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         """Compile all but the last scalars, and the masks under which they were added up."""
         tail: dict[fx.Node, int] = {}
         for node in reversed(graph.graph.nodes):
-            value, users = (
-                node.meta.get("example_value"),
-                [u for u in node.users if u.op != "output"],
-            )
+            value = node.meta.get("example_value")
+            users = [each for each in node.users if each.op != "output"]
             has_gradient = isinstance(value, torch.Tensor) and value.requires_grad
             if node.op.startswith("call") and has_gradient and all(u in tail for u in users):
                 depth = 1 + max((tail[each] for each in users), default=_DEEPEST_MASK)

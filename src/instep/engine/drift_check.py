@@ -87,7 +87,7 @@ class DriftCheck(Hook):
 
     def check(self, equal: bool) -> None:
         if not equal:
-            drift.require_same(self._group, "step", dict(self._facts()))
+            drift.refuse(self._group.differing("step", dict(self._facts())))
 
     def _facts(self) -> Iterator[tuple[str, Any]]:
         names: dict[Any, str] = {

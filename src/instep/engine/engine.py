@@ -1,7 +1,7 @@
 """`Engine`: one training step over any number of workers, under any loop."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -190,11 +190,9 @@ class Engine:
         """The block in which a forward pass has the engine's `precision`. Local."""
         return self.parts.precision.autocast()
 
-    @contextmanager
-    def averaged(self, call: str = "averaged") -> Iterator[None]:
+    def averaged(self, call: str = "averaged") -> AbstractContextManager[None]:
         """Within the block all workers have the job's one model: the replicas' average."""
-        with self.parts.strategy.averaged(call):
-            yield
+        return self.parts.strategy.averaged(call)
 
     def finish(self) -> None:
         """Under local SGD or DiLoCo, end the round now, so that all workers have one model."""

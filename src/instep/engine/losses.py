@@ -63,14 +63,6 @@ class Forward(NamedTuple):
     weight: torch.Tensor
 
 
-def make_loss(
-    trained: Trained, precision: Precision, compiler: Compiler | None, replayer: Replayer | None
-) -> Loss:
-    if replayer:
-        return ReplayedLoss(trained, precision, replayer)
-    return EagerLoss(trained, precision, compiler)
-
-
 class EagerLoss:
     """One forward and one backward pass through autograd, and perhaps `torch.compile`."""
 
@@ -115,7 +107,7 @@ class ReplayedLoss(EagerLoss):
         if not micro_batch.samples or this.exchanges:
             return super().run(micro_batch, into)
         # What a replay holds as constants.
-        kind = this.loss_fn, this.divisor, micro_batch.samples
+        kind = None if this.carries else (this.loss_fn, this.divisor, micro_batch.samples)
         seed, run = partial(this.enter, micro_batch), partial(self._differentiate, micro_batch)
         values, gradients = self._replayer.run(kind, loaded(micro_batch.data), seed, run)
         values = {key: (mean, means.on_host(key, count)) for key, (mean, count) in values.items()}
@@ -123,10 +115,8 @@ class ReplayedLoss(EagerLoss):
         return values
 
     def _differentiate(self, micro_batch: MicroBatch) -> tuple[means.Values, Sequence[Any]]:
-        (values, loss, weight), parameters = (
-            self._forward(micro_batch, False),
-            self._trained.parameters,
-        )
+        values, loss, weight = self._forward(micro_batch, False)
+        parameters = self._trained.parameters
         gradients: Sequence[Any] = [None] * len(parameters)
         if loss.requires_grad:
             gradients = torch.autograd.grad(loss, parameters, weight, allow_unused=True)

@@ -60,12 +60,8 @@ class DeviceOutcome:
             scale = torch.where(times > 0, weights.of_sum, scale)
             count = torch.where(times > 0, weights.samples, count)
             counts |= times > 0
-        self.sums, self.weights, self.loss, self.scale = (
-            sums,
-            weights,
-            loss,
-            scale / weights.loss_scale,
-        )
+        self.sums, self.weights = sums, weights
+        self.loss, self.scale = loss, scale / weights.loss_scale
         self.count, self.gradient_is_finite = count, sums.check.isfinite()
         self.finite = loss.isfinite() & self.gradient_is_finite
         self.applies = self.finite & counts

@@ -15,13 +15,12 @@ from instep.base.speeds import Speeds
 from instep.base.state import Restored, Snapshot
 from instep.engine import losses
 from instep.engine.batch_norm import GlobalBatchNorm
-from instep.engine.carried import CarriedState
+from instep.engine.carried import CarriedState, nothing_carried
 from instep.engine.checks import Options
 from instep.engine.collectives import UnevenCollectives
 from instep.engine.compiling import Compiler
 from instep.engine.device_skip import DeviceSkip
 from instep.engine.drift_check import DriftCheck
-from instep.engine.global_loss import GlobalLoss
 from instep.engine.hooks import Hook, LossFunction, Pass
 from instep.engine.merging import BufferMerger
 from instep.engine.optimizers import Choice, Optimizers
@@ -31,11 +30,11 @@ from instep.engine.position import Position
 from instep.engine.precision import Precision
 from instep.engine.reporting import Reporter
 from instep.engine.serving import ExpectingGathers, ServingShards
-from instep.engine.shortcuts import AroundPass, shortcuts_for
+from instep.engine.shortcuts import shortcuts_for
 from instep.engine.two_pass import TwoPassLoss
 from instep.engine.written import WrittenParameters
 from instep.errors import UsageError
-from instep.parallel.buffers import together
+from instep.parallel.buffers import SavedBuffers, together
 from instep.parallel.choosing import make_strategy
 from instep.parallel.flat import bucket_bytes, flat_dtype
 from instep.parallel.reducer import Reducer
@@ -54,9 +53,6 @@ class Setup(NamedTuple):
     buffers: BufferMerger
     one_pass: losses.Loss
     two_pass: losses.Loss
-
-    def loss_for(self, loss_fn: LossFunction) -> losses.Loss:
-        return self.two_pass if isinstance(loss_fn, GlobalLoss) else self.one_pass
 
 
 class Parts:
@@ -82,6 +78,8 @@ class Parts:
         )
         self.position = Position(self.strategy, len(optimizers))
         skips = options.on_nonfinite == "skip"
+        #: An update may be left out. A replica's share may well have nothing to count.
+        self.may_skip = skips or options.precision == "fp16" or self.strategy.replicas > 1
         self.reporter: Reporter = Reporter(
             world, self.strategy, self.precision, self.position, skips
         )
@@ -90,17 +88,13 @@ class Parts:
         self.optimizers = Optimizers(model, optimizers, self.strategy, skip, step)
         self.carried, group = CarriedState(world), self.strategy.group
         self.hooks: list[Hook] = [
-            AroundPass(self.shortcuts),
             self.carried,
             GlobalBatchNorm(world, group, modules),
             WrittenParameters(group, model),
             DriftCheck(world, group, modules, self.replica),
-            *(
-                []
-                if options.compile
-                else [OutsideModules(group, modules), UnevenCollectives(world)]
-            ),
         ]
+        if not options.compile:
+            self.hooks += [OutsideModules(group, modules), UnevenCollectives(world)]
         #: None where the workers keep step within a pass, or their shares are part of the method.
         self.speeds = None
         is_free = self.strategy.replicas == 1 and not shards.gathers and world.size > 1
@@ -156,15 +150,16 @@ class Parts:
         elif choice in self._restored:
             reducer.load_state_dict(self._restored.pop(choice), self._has_own_states)
         trained = trained._replace(parameters=self.strategy.in_a_pass(trained.parameters))
-        compiler = Compiler(self._compiler_backend()) if self.options.compile else None
-        replayer = self.shortcuts.replayer() if self.options.capture else None
-        one_pass = losses.make_loss(trained, self.precision, compiler, replayer)
+        compiler = Compiler(self.compiler_backend()) if self.options.compile else None
+        one_pass = losses.EagerLoss(trained, self.precision, compiler)
+        if self.options.capture and (replayer := self.shortcuts.replayer(self.modules)):
+            one_pass = losses.ReplayedLoss(trained, self.precision, replayer)
         two_pass = TwoPassLoss(self.world, group, trained, self.precision, compiler)
         ids, dtype = list(map(id, parameters)), flat_dtype(parameters)
         self.setups[choice] = Setup(ids, dtype, trained, reducer, buffers, one_pass, two_pass)
         return self.setups[choice]
 
-    def _compiler_backend(self) -> Callable[..., Any]:
+    def compiler_backend(self) -> Callable[..., Any]:
         """Where a graph is split changes what is fused, and so exact mode's bits."""
         world, is_sharded = self.world, shards.has_shards(self.replica.model)
         overlaps = self.strategy.group.channel().overlaps and not world.exact and not is_sharded
@@ -172,12 +167,11 @@ class Parts:
 
     def tune(self, loss_fn: LossFunction, samples: Callable[[], list[Any]]) -> None:
         """`samples` gives a micro-batch to time the model on, or on an idle worker none."""
-        model, could_capture = (
-            self.replica.model,
-            not (self.options.capture or self.options.compile),
-        )
-        trial = partial(losses.trial_pass, loss_fn, model, self.precision)
-        self.shortcuts.tune(trial, samples, could_capture)
+        trial = partial(losses.trial_pass, loss_fn, self.replica.model, self.precision)
+        saved = SavedBuffers.of(self.modules)
+        with nothing_carried():
+            self.shortcuts.tune(trial, samples, not (self.options.capture or self.options.compile))
+        saved.restore()
 
     def save(self, snapshot: Snapshot) -> None:
         self.strategy.deferred.catch_up()

@@ -12,6 +12,7 @@ from instep.base.batches import LoadFailure, LocalBatch, MicroBatch
 from instep.comm.collectives import failures
 from instep.engine import losses
 from instep.engine.batch_norm import LeftEarly
+from instep.engine.global_loss import GlobalLoss
 from instep.engine.hooks import LossFunction, Repeat
 from instep.engine.listener import HAS_CARRIED, REQUESTS
 from instep.engine.parts import Parts
@@ -44,6 +45,7 @@ class OpenPass:
         self._has_begun = False
         #: Each of this worker's micro-batches, with the place where its gradient is added.
         self.micro_batches = self._each_micro_batch()
+        self._parts.shortcuts.enter_pass()
         return self
 
     def __iter__(self) -> Iterator[int]:
@@ -84,7 +86,7 @@ class OpenPass:
     def begin_running(self, loss_fn: LossFunction) -> losses.Loss:
         """Start the hooks, and return what runs `loss_fn` forward and backward."""
         self._begin_hooks()
-        loss = self._setup.loss_for(loss_fn)
+        loss = self._setup.two_pass if isinstance(loss_fn, GlobalLoss) else self._setup.one_pass
         loss.begin(self._this)
         return loss
 
@@ -127,6 +129,7 @@ class OpenPass:
             error = raised
         finally:
             to_compare = [n for hook in self._this.hooks for n in hook.end_micro_batches()]
+            self._parts.shortcuts.leave_pass()
             self._parts.forked_rng.__exit__()
             # Otherwise a cycle would keep the batch and the graph until the next collection.
             self._values, self.micro_batches = {}, iter(())
@@ -144,10 +147,7 @@ class OpenPass:
         group, listener = parts.strategy.group, parts.position.listener
         can_skip = partial(parts.optimizers.can_skip_on_device, self._choice)
         with stage("reduce"), group.call("step"), self._deadline_after(error):
-            may_skip = parts.precision.name == "fp16" or parts.options.on_nonfinite == "skip"
-            reads_now = (may_skip and not can_skip()) or this.buffers.needs_the_host
-            # A replica's share may well have nothing to count, and then makes no update.
-            reads_now |= parts.strategy.replicas > 1 and not can_skip()
+            reads_now = (parts.may_skip and not can_skip()) or this.buffers.needs_the_host
             requests = listener.requests() | HAS_CARRIED * parts.carried.is_used
             end = PassEnd(this.id, requests, checksum, error is not None, reads_now)
             reduced = self._setup.reducer.reduce(end)

@@ -12,7 +12,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep.base.state import Restored, Snapshot
-from instep.engine.hooks import Hook, Pass
 from instep.world import World
 
 
@@ -24,7 +23,7 @@ class Replayer(Protocol):
         seed: Callable[[], None],
         run: Callable[[], Any],
     ) -> Any:
-        """What `seed` and then `run` would give. Calls of one `kind` may be replayed on `data`."""
+        """What `seed` and then `run` would give. Calls of one `kind` but None may be replayed."""
 
 
 class Shortcuts:
@@ -35,11 +34,12 @@ class Shortcuts:
     def step(self, optimizer: Optimizer) -> None:
         optimizer.step()
 
-    def enter_pass(self) -> None: ...
+    def enter_pass(self) -> None:
+        """What `tune` changes in torch's settings and in the model lasts for one pass."""
 
     def leave_pass(self) -> None: ...
 
-    def replayer(self) -> Replayer | None:
+    def replayer(self, modules: nn.Module) -> Replayer | None:
         return None
 
     def tune(self, trial: Any, samples: Callable[[], list[Any]], could_capture: bool) -> None: ...
@@ -58,18 +58,3 @@ def shortcuts_for(
     if os.environ.get("INSTEP_SPEEDUPS") == "0":
         return Shortcuts()
     return import_module("instep.speedups.speedups").Speedups(world, model, optimizers, tune)
-
-
-class AroundPass(Hook):
-    """What `tune` changes in torch's settings and in the model lasts for one pass."""
-
-    def __init__(self, shortcuts: Shortcuts) -> None:
-        self._shortcuts = shortcuts
-
-    def begin(self, this: Pass) -> bool:
-        self._shortcuts.enter_pass()
-        return True
-
-    def end_micro_batches(self) -> Sequence[int]:
-        self._shortcuts.leave_pass()
-        return ()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import secrets
 import signal
 from contextlib import suppress
@@ -48,7 +49,9 @@ class _Backend(C10dRendezvousBackend):
 def _checked(found: Any) -> Any:
     try:
         if found:
-            load_plain_data(found[0], (_RendezvousState, _NodeDesc))
+            # torch unpickles it again with no such care, so it gets only what was accepted.
+            state = load_plain_data(found[0], (_RendezvousState, _NodeDesc))
+            found = pickle.dumps(state), *found[1:]
     except Exception:  # A pickle can raise anything.
         raise rendezvous.RendezvousStateError from None
     return found

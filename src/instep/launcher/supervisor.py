@@ -26,6 +26,10 @@ class Plan:
     master: Address | None = None
     max_restarts: int = 0
 
+    @property
+    def is_elastic(self) -> bool:
+        return self.hosts < self.most_hosts or self.host_index is None
+
 
 class Signals:
     """The first signal asks the workers to save and exit. A second Ctrl-C kills them."""

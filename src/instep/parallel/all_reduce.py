@@ -23,7 +23,7 @@ class AllReduceStrategy(Strategy):
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
         layout = Layout(parameters, *buffers, self._replica.sparse_parameters(), self._sync.dtype)
         if self._world.exact:
-            return TreeReducer(self.group, layout)
+            return TreeReducer(self.group, layout, self.deals_in_turn)
         if self._sync.compress and not self.group.singleton:
             return CompressedReducer(self.group, layout, self._sync.compress)
         return BucketReducer(self.group, layout)

@@ -1,6 +1,6 @@
 """Workers that should hold one model, and do not."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -22,15 +22,11 @@ def require_one_model(group: Group, model: nn.Module, call: str) -> None:
         return
     buffers = Buffers.of(model)
     running = {slot.path for slot in buffers.statistics + buffers.counters}
-    _refuse([name for name in names if weights.plain_name(name) not in running])
+    refuse([name for name in names if weights.plain_name(name) not in running])
     _take_first(group, model, names, call)
 
 
-def require_same(group: Group, call: str, facts: Mapping[str, object]) -> None:
-    _refuse(group.differing(call, facts))
-
-
-def _refuse(names: list[str]) -> None:
+def refuse(names: list[str]) -> None:
     if names:
         raise MismatchError(
             f"The workers differ in {name_some(map(weights.plain_name, names))}, so they no longer "
@@ -41,9 +37,9 @@ def _refuse(names: list[str]) -> None:
 
 def take_first_where_different(group: Group, model: nn.Module, call: str) -> None:
     """Give all workers the first one's tensors, for a model that has only just been made."""
-    if names := group.differing(call, checksums.of_model(model)):
-        for name in names:  # One at a time, so that no second copy of the model is held.
-            _take_first(group, model, [name], call)
+    # One at a time, so that no second copy of the model is held.
+    for name in group.differing(call, checksums.of_model(model)):
+        _take_first(group, model, [name], call)
 
 
 @contextmanager

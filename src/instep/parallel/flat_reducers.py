@@ -117,9 +117,8 @@ class FlatReducer(ABC):
             else:
                 self._flat.views[index].add_(gradient)
         if isinstance(scale, torch.Tensor) and self._flat.gradient.itemsize < 4:
-            self._flat.gradient.mul_(
-                scale.float().view(1)
-            )  # With no dimension it would be rounded.
+            # With no dimension it would be rounded.
+            self._flat.gradient.mul_(scale.float().view(1))
         elif isinstance(scale, torch.Tensor) or scale != 1:
             self._flat.gradient.mul_(scale)
         # A zero gradient is not None: AdamW would decay a parameter that no worker used.

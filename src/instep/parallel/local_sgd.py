@@ -158,10 +158,8 @@ class LocalSgdStrategy(Strategy):
                 counts, theirs = zip(
                     *((n, each[index]) for n, each in values if index in each), strict=True
                 )
-                start, shares = (
-                    self._buffer_starts.get(index, slot.get()),
-                    [n / (count or 1) for n in counts],
-                )
+                start = self._buffer_starts.get(index, slot.get())
+                shares = [n / (count or 1) for n in counts]
                 slot.put(merged(slot.rule, start, theirs, shares))
             share = self._count / count if count and leads else 0
             delta = (self._start - self._read()).mul_(share)
@@ -189,11 +187,13 @@ class LocalSgdStrategy(Strategy):
         super().save(snapshot)
         residual = self._compressor and self._compressor.residual
         snapshot.own["round"] = {"count": self._count, "residual": residual}
-        outer = {"start": self._start, "velocity": self._velocity, "passes": self._passes}
-        snapshot.shared["round"] = outer | {
-            "buffers": self._buffer_starts,
-            "ended_at": self._last_round_at,
+        outer: dict[str, object] = {
+            "start": self._start,
+            "velocity": self._velocity,
+            "passes": self._passes,
         }
+        outer |= {"buffers": self._buffer_starts, "ended_at": self._last_round_at}
+        snapshot.shared["round"] = outer
         snapshot.alike.add("round")
 
     def select(self, restored: Restored) -> None:

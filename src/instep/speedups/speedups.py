@@ -34,8 +34,8 @@ class Speedups(Tuning):
         if self._pooling:
             self._pooling.count_pass()
 
-    def replayer(self) -> Capture:
-        return Capture(self._world, self._model)
+    def replayer(self, modules: nn.Module) -> Capture:
+        return Capture(self._world, modules)
 
     def batch_indexer(self, dataset: Any, rows: Any) -> Any:
         return indexing.indexer(dataset, rows) if self._is_wanted else None

@@ -6,8 +6,6 @@ building a graph and walking it. The function has none of that, and gives the sa
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
 from typing import Any
 
 import torch
@@ -40,13 +38,8 @@ class Program:
 
     def function(self) -> Callable[..., Any]:
         namespace = dict(self.constants)
-        exec(_compiled(self.source), namespace)
+        exec(compile(self.source, "<a captured pass>", "exec"), namespace)
         return namespace["replay"]
-
-
-@lru_cache(maxsize=16)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<a captured pass>", "exec")
 
 
 def _same(a: Any, b: Any) -> bool:

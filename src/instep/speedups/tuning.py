@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from instep import device
 from instep.base import rng
 from instep.base.state import Restored, Snapshot
-from instep.parallel.buffers import SavedBuffers
 from instep.speedups import kernels
 from instep.tensors import nested, shards
 from instep.tensors.weights import FUSABLE, match_strides
@@ -130,8 +129,7 @@ class Tuning:
         return min(second, least_of(passes)) if passes else second
 
     def _one_pass(self, trial: Callable[[Any], None], samples: Callable[[], list[Any]]) -> None:
-        """It leaves no trace in the model, the generators or the micro-batch."""
-        saved = SavedBuffers.of(self._model)
+        """It leaves no trace in the gradients, the generators or the micro-batch."""
         self.enter_pass()
         try:
             with rng.ForkedRng(self._world.device):
@@ -140,7 +138,6 @@ class Tuning:
             device.synchronize(self._world.device)
         finally:
             self.leave_pass()
-            saved.restore()
 
     def _refit_optimizers(self) -> None:
         """For the new layout and kernels."""
@@ -188,4 +185,7 @@ class Tuning:
         if self._is_wanted and kind == self._world.device.type:
             self.is_tuned = True
             self._change(on=choices)
+            for each in self._optimizers if self.has(FUSED) else ():
+                if all(group.get("fused") for group in each.param_groups):
+                    each.defaults["fused"] = True  # For a group that is added later.
             self._refit_optimizers()

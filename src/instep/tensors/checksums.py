@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,8 +78,12 @@ def of_model(model: nn.Module, own_rows: bool = False) -> dict[str, int]:
     return dict(zip(tensors, of_tensors(values), strict=True))
 
 
-def of_value(value: Any) -> int:
-    """Of tensors, arrays, numbers and text in any containers. Other objects count by their type."""
+def of_value(value: Any, opens_objects: bool = True) -> int:
+    """Of tensors, arrays, numbers and text in any containers. Other objects count by their type.
+
+    Without `opens_objects`, so do sets, dataclasses and batches of a class of their own.
+    """
+    inner = partial(of_value, opens_objects=opens_objects)
     if isinstance(value, torch.Tensor):
         described: Any = tuple(value.shape), of_tensors([value])
     elif isinstance(value, np.ndarray) and value.dtype != object:
@@ -85,11 +91,15 @@ def of_value(value: Any) -> int:
     elif isinstance(value, str | bytes | int | float | np.generic | None):
         described = value
     elif isinstance(value, Mapping):
-        described = sorted((of_value(key), of_value(item)) for key, item in value.items())
+        described = sorted((inner(key), inner(item)) for key, item in value.items())
     elif isinstance(value, list | tuple):
-        described = list(map(of_value, value))
+        described = list(map(inner, value))
     elif hasattr(value, "__array_interface__") and not isinstance(value, np.ndarray):
         return of_value(np.asarray(value))  # Such as an image.
+    elif opens_objects and isinstance(value, set | frozenset):
+        described = sorted(map(inner, value))
+    elif opens_objects and (is_dataclass(value) or hasattr(value, "to")):
+        described = inner(getattr(value, "__dict__", None))
     else:
         described = type(value).__name__
     return zlib.crc32(repr(described).encode())

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,31 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, tuple):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+        names = [
+            *(each.name for each in dataclasses.fields(value)),
+            *getattr(value, "__dict__", ()),
+        ]
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
 
 
 def rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(like, dict | UserDict):
-        (same_class := copy.copy(like)).update(fields)
+        same_class = copy.copy(like)
+        for (
+            key,
+            value,
+        ) in fields.items():  # A `Counter`'s update adds, and a `ModelOutput`'s raises.
+            same_class[key] = value
         return same_class
     if isinstance(like, Mapping):
         return fields
     if isinstance(like, tuple):
         return type(like)(*fields.values()) if hasattr(like, "_fields") else tuple(fields.values())
-    return dataclasses.replace(like, **fields)
+    record = copy.copy(like)  # `dataclasses.replace` would run `__post_init__` a second time.
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
 
 
 def _by_field(values: Sequence[Any], merge: Callable[[list[Any], str], Any], path: str) -> Any:
@@ -102,9 +115,20 @@ def map_tensors(value: Any, move: Callable[[Any], Any]) -> Any:
     return rebuilt(value, {key: map_tensors(item, move) for key, item in fields.items()})
 
 
-def cloned(value: Any) -> Any:
-    """A copy of the containers and the tensors, for a function that may change them."""
-    return map_tensors(value, lambda each: each.clone() if isinstance(each, torch.Tensor) else each)
+def cloned(value: Any, deep: bool = True) -> Any:
+    """A copy for a function that may change it. Unless it is `deep`, it shares the tensors."""
+    if isinstance(value, torch.Tensor):
+        return value.clone() if deep else value
+    if isinstance(value, list):
+        return [cloned(item, deep) for item in value]
+    if not hasattr(value, "to") and (fields := fields_of(value)) is not None:
+        return rebuilt(value, {key: cloned(item, deep) for key, item in fields.items()})
+    with suppress(Exception):  # An open file, say, has no copy.
+        if deep:
+            return copy.deepcopy(value)
+        if hasattr(value, "__dict__"):
+            return copy.copy(value)
+    return value
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

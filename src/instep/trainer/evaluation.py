@@ -14,9 +14,9 @@ from torch import nn
 from instep.base import means, rng
 from instep.base.batches import LocalBatch, MicroBatch
 from instep.comm.collectives import failures
+from instep.data.choosing import make_source
 from instep.data.fingerprint import Fingerprint
 from instep.data.loader import Loader, require_loader
-from instep.data.source import make_source
 from instep.engine.global_loss import GlobalLoss, gather_rows, joined
 from instep.engine.inference import BatchFunction, Inference
 from instep.errors import DataError, MismatchError, UsageError, whole_number
@@ -172,23 +172,28 @@ class Evaluation(Inference):
         for micro_batch in (each for batch in batches for each in _filled(batch)):
             yield micro_batch.samples, self._call(partial(_with_reductions, fn), micro_batch)
 
-    def _global_outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> Iterator[tuple[int, Any]]:
-        world = self.world
+    def _global_outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> list[tuple[int, Any]]:
+        world, found, mine = self.world, [], []
         for number in count():  # A sharded stream may end earlier on some workers.
-            batch = next(batches, None)
-            if not world.group.combine("evaluate", batch is not None, or_):
-                return
-            mine = [
-                (each.position, (self._call(fn.forward, each), each.samples))
-                for each in (_filled(batch) if batch else ())
-            ]
-            rows = gather_rows(world.group, "evaluate", mine, world.device)
-            if rows:
+            batch = error = None
+            try:
+                batch = next(batches, None)
+                mine = [
+                    (each.position, (self._call(fn.forward, each), each.samples))
+                    for each in (_filled(batch) if batch else ())
+                ]
+            except MismatchError:
+                raise
+            except Exception as raised:
+                error = raised
+            if not failures.combine_or_raise(world.group, "evaluate", bool(batch), or_, error):
+                break
+            if rows := gather_rows(world.group, "evaluate", mine, world.device):
                 whole = joined([(n, each) for n, (each, _) in rows])
                 values = self.call(fn.loss, whole, ("evaluate", "loss", number))
-                if world.is_main:
-                    samples = sum(held for _, (_, held) in rows)
-                    yield samples, values if isinstance(values, Mapping) else {"loss": values}
+                samples = sum(held for _, (_, held) in rows)
+                found += [(samples, values if isinstance(values, Mapping) else {"loss": values})]
+        return found if world.is_main else []
 
     def _call(self, fn: BatchFunction, micro_batch: MicroBatch) -> Any:
         return self.call(fn, micro_batch.data, (*self._key, micro_batch.position))

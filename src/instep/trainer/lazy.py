@@ -1,5 +1,6 @@
 """Filling a model's lazy modules before training begins."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import nn
 
 from instep import internals
 from instep.base.batches import loaded
+from instep.data.choosing import make_source
 from instep.data.loader import Loader
-from instep.data.source import make_source
+from instep.engine.carried import nothing_carried
 from instep.engine.checks import lazy_names
 from instep.engine.hooks import LossFunction
 from instep.engine.precision import Precision
 from instep.errors import DataError, UsageError
-from instep.parallel.buffers import Buffers, SavedBuffers
+from instep.parallel.buffers import Buffers, SavedBuffers, together
 from instep.tensors import nested
 from instep.world import World
 
@@ -28,17 +30,22 @@ def first_micro_batch(world: World, loader: Loader) -> list[Any]:
 
 
 def fill(
-    world: World, model: nn.Module, loss_fn: LossFunction, loader: Loader, precision: str
+    world: World,
+    model: nn.Module,
+    others: Mapping[str, nn.Module],
+    loss_fn: LossFunction,
+    loader: Loader,
+    precision: str,
 ) -> None:
     """Every worker runs `loss_fn` once on the first micro-batch. It leaves no other trace."""
     if not lazy_names(model):
         return
     if not (first := first_micro_batch(world, loader)):
         raise DataError("The model has lazy modules, and the loader no batch to fill them from.")
-    slots = [slot for kind in Buffers.of(model) for slot in kind]
+    slots = [slot for kind in Buffers.of(together(model, others)) for slot in kind]
     saved = SavedBuffers([slot for slot in slots if not nn.parameter.is_lazy(slot.get())])
     lazy_norms = {s.module for s in slots if nn.parameter.is_lazy(s.get())}
-    with torch.no_grad(), Precision(precision, world.device).autocast():
+    with torch.no_grad(), nothing_carried(), Precision(precision, world.device).autocast():
         loss_fn(model, first[0])
     saved.restore()
     for module in lazy_norms:

@@ -229,7 +229,7 @@ class Loop:
 
     def _at_exit(self, succeeded: bool) -> None:
         if not succeeded:
-            self.run.requests.cancel_users_save()
+            self.run.requests.user_awaits_save = False
         self._close()
         if succeeded:
             self._strategy.deferred.catch_up()

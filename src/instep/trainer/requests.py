@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from operator import or_
 
-from instep.checkpoint.stores import CheckpointStore
+from instep.checkpoint.store import CheckpointStore
 from instep.errors import UsageError, whole_number
 from instep.world import World
 
@@ -65,7 +65,7 @@ class Requests:
         self._world, self._replicas, self.schedule, self._store = world, replicas, schedule, store
         #: This worker's signals, what came with the gradient, and what all workers have agreed on.
         self._signals = self._received = self._agreed = 0
-        self._user_asked = False
+        self.user_awaits_save = False
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -117,12 +117,7 @@ class Requests:
     def ask_to_save(self, by_user: bool) -> None:
         """Every worker must call it at the same step."""
         self._agreed |= SAVE
-        self._user_asked |= by_user
-
-    @property
-    def user_awaits_save(self) -> bool:
-        """The user has called `save`, so the checkpoint is wanted even if the loop is left."""
-        return self._user_asked
+        self.user_awaits_save |= by_user
 
     @contextmanager
     def cancelled_on_error(self) -> Iterator[None]:
@@ -130,17 +125,14 @@ class Requests:
         try:
             yield
         except BaseException:
-            self.cancel_users_save()
+            self.user_awaits_save = False
             raise
-
-    def cancel_users_save(self) -> None:
-        self._user_asked = False
 
     @contextmanager
     def saving(self, steps: int) -> Iterator[None]:
         began = time.monotonic()
         self._agreed &= ~SAVE
-        self._user_asked = False  # A save that fails is not tried again on the way out.
+        self.user_awaits_save = False  # A save that fails is not tried again on the way out.
         yield
         seconds = time.monotonic() - began + self._store.seconds_writing * _BACKGROUND_COST
         self.schedule.saved(steps, seconds)

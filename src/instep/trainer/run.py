@@ -11,10 +11,10 @@ from instep.checkpoint.best import Best
 from instep.checkpoint.hyperparameters import Hyperparameters
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.run_state import RngState, Settings, UserState
-from instep.checkpoint.stores import make_store
+from instep.checkpoint.store import CheckpointStore
+from instep.data.choosing import make_source
 from instep.data.fingerprint import Fingerprint
 from instep.data.loader import Loader
-from instep.data.source import make_source
 from instep.engine.checks import model_facts
 from instep.engine.engine import Engine
 from instep.engine.listener import Listener
@@ -65,13 +65,16 @@ class Run:
         self._user_state = UserState(world, model, options.state, "state" in options.override)
 
         indexer = parts.shortcuts.batch_indexer if parts.options.tune else None
-        least, in_turn = 1 + checks.has_batch_norm(parts.modules), parts.strategy.deals_in_turn
+        # A short last batch leaves no sample alone: BatchNorm fails on one, as `squeeze()` may.
+        has_pairs = (loader.global_batch or 0) >= 2 * world.size
+        least = 2 if has_pairs or checks.has_batch_norm(parts.modules) else 1
+        in_turn = parts.strategy.deals_in_turn
         # A batch is dealt when it is planned, so all workers must plan equally far ahead.
         plans_alike = len(world.group.first_two("Trainer", loader.num_workers)) == 1
         speeds = parts.speeds if plans_alike else None
         self.source = make_source(world, loader, True, least, in_turn, indexer, speeds)
         self.folder = folder = RunFolder(world, options.run_dir)
-        self._store = make_store(world, folder, options.keep)
+        self._store = CheckpointStore(world, folder, options.keep)
         trackers: list[Tracker] = [*options.trackers]
         trackers += [TensorBoard(folder)] if options.tensorboard else []
         self.log = MetricsLog(world, folder, trackers if world.is_main else ())

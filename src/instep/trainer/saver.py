@@ -7,7 +7,7 @@ from operator import or_
 
 from instep.base.state import Part, Selector
 from instep.checkpoint.best import Best
-from instep.checkpoint.stores import CheckpointStore
+from instep.checkpoint.store import CheckpointStore
 from instep.engine.engine import Engine
 from instep.errors import CheckpointError, InstepError, NonFiniteError
 from instep.internals import stage

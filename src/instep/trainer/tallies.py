@@ -45,11 +45,8 @@ class Tally:
             widest = torch.float64 if value.value.is_floating_point() else torch.int64
             self._add_table(value.value.detach().cpu().to(widest))
         if isinstance(value, torch.Tensor) and value.dim():
-            total, count = (
-                float(value.sum(dtype=widest_float(value.device))),
-                Fraction(value.numel()),
-            )
-            times = Fraction(1)
+            total = float(value.sum(dtype=widest_float(value.device)))
+            count, times = Fraction(value.numel()), Fraction(1)
         else:
             key, (mean, weight) = means.entry(
                 name, f"The metric {name!r}", _with_count(value, samples), samples

@@ -101,7 +101,8 @@ class Trainer:
     ) -> None:
         state, config = state or {}, config or {}
         checks.check_arguments(world, model, loss_fn, loader)
-        lazy.fill(world, model, loss_fn, loader, precision)
+        others = checks.other_modules(model, loss_fn, state)
+        lazy.fill(world, model, others, loss_fn, loader, precision)
         self.world, self.model, self.loader, self._loss_fn = world, model, loader, loss_fn
         self.engine = Engine(
             world,
@@ -115,7 +116,7 @@ class Trainer:
             buffers=buffers,
             on_nonfinite=on_nonfinite,
             balance=balance,
-            modules=checks.other_modules(model, loss_fn, state),
+            modules=others,
         )
         options = RunOptions(
             state=state,

@@ -225,7 +225,7 @@ class RecordingTrainer(Trainer):
         samples = samples_of(
             self.world.group, self.loader, batch, batch.local.micro_batches, turn=len(verdicts)
         )
-        judge = partial(Splitter.judge, samples=samples, current=None, most_with_graph=math.inf)
+        judge = partial(Splitter.judge, samples=samples, known=(), most_with_graph=math.inf)
         verdict = Verdict(unknown="its rows are compared as they are")
         if not isinstance(loss_fn, instep.GlobalLoss):
             with _in_float64(self.engine.parts.modules):  # There a far smaller term shows.

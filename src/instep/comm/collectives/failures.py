@@ -7,7 +7,7 @@ from operator import or_
 from typing import Any, TypeVar, cast
 
 from instep.comm.collectives.group import Group, Merge
-from instep.errors import InstepError, Origin, WorkerError
+from instep.errors import InstepError, WorkerError
 from instep.tracebacks import describe
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def combine_or_raise(
     if error is not None and (first == rank or type(error) is type(copy)):
         raise error
     copy.add_note(f"It was raised on worker {first}:\n{description}")
-    vars(copy)["instep_origin"] = Origin(first, description)
+    vars(copy)["instep_origin"] = first, description  # Where it was first raised.
     raise copy
 
 

@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -23,7 +22,7 @@ from instep.comm.joining.rendezvous import Json, Met, meet, open_store
 from instep.comm.secret import Secret, find_secret
 from instep.comm.watchdog.idle import IdleWatch
 from instep.comm.watchdog.thread import Reporter, Watchdog
-from instep.errors import InstepError, WorkerError, notice
+from instep.errors import InstepError, WorkerError
 from instep.topology import hardware
 from instep.topology.launchers import (
     Topology,
@@ -32,7 +31,7 @@ from instep.topology.launchers import (
     mpi_world,
     refuse_unused_allocation,
 )
-from instep.tracebacks import describe
+from instep.tracebacks import show_briefly
 
 # Above this, the group for the user's own calls connects two workers only once they exchange.
 _MOST_CONNECTED_AT_ONCE = 16
@@ -73,7 +72,7 @@ def join(wanted: torch.device | None, timeout: float) -> Job:
         watchdog = Watchdog(rank, names, transport.calls, timeout, _reporter(topology))
         watchdog.start(store, address, met.secret)
     else:
-        sys.excepthook = partial(_show_briefly, sys.excepthook)
+        sys.excepthook = partial(show_briefly, sys.excepthook)
     with transport.calls("init"):
         if refusal := met.shared["refusal"]:
             raise getattr(errors, refusal[0])(refusal[1])
@@ -144,7 +143,10 @@ def _meet(
 def _secret(topology: Topology) -> Secret:
     if topology.size == 1:
         return Secret(b"")
-    secret = find_secret(os.environ, topology.one_host)
+    # A launcher that serves the store gives its own host the loopback, whatever others there are.
+    master = None if topology.store_is_served or dist.is_initialized() else topology.master
+    is_local = topology.one_host or bool(master and network.is_loopback(master.host))
+    secret = find_secret(os.environ, is_local)
     if topology.master is None and topology.launcher != "env" and not topology.one_host:
         # MPI has carried the master's address too.
         return Secret(mpi_world().bcast(secret.key), is_required=True)
@@ -156,14 +158,6 @@ def _reporter(topology: Topology) -> Reporter:
         return "worker"
     is_first_on_host = os.environ.get("LOCAL_RANK") == "0"
     return "host" if topology.launcher in ("torchrun", "env") and is_first_on_host else "job"
-
-
-def _show_briefly(usual: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
-    """instep's own errors name the user's line, so a traceback would only bury them."""
-    if isinstance(error, InstepError) and usual is sys.__excepthook__:
-        notice(describe(error))
-    else:
-        usual(kind, error, trace)
 
 
 def _choose_interfaces(address: str, backend: str | None) -> None:

@@ -147,12 +147,14 @@ def _collect(store: Any, name: str, size: int, retry: Retry, secret: Secret) -> 
         if keys and store.check(keys):
             for message in store.multi_get(keys):
                 match _opened(message, secret):
-                    case [rank, theirs, _, _], _ if theirs != size:
+                    case [rank, theirs, _, _, _], _ if theirs != size:
                         raise MismatchError(
                             f"Worker 0 expects {size} workers, and worker {rank} expects {theirs}. "
                             "Give every host the same -n and -w."
                         )
-                    case [rank, _, info, nonce], is_signed if rank in range(1, size):
+                    case [rank, _, info, nonce, insists], is_signed if rank in range(1, size) and (
+                        is_signed or not insists
+                    ):
                         arrivals[rank] = _Arrival(info, nonce, is_signed)
                     case _:
                         met_a_stranger = True
@@ -171,7 +173,8 @@ def _register(store: Any, rank: int, size: int, info: Json, retry: Retry, secret
         retry.wait(lambda: _absent([0], size))
     name = store.get(f"welcome/{nonce}").decode(errors="replace")
     number = store.add(f"{name}/arrived", 1)
-    store.set(f"{name}/info/{number}", _signed([rank, size, info, nonce], secret.only_for(name)))
+    arrival = [rank, size, info, nonce, secret.is_required]
+    store.set(f"{name}/info/{number}", _signed(arrival, secret.only_for(name)))
 
     def absent() -> str:
         is_known = store.check([f"{name}/absent"])

@@ -53,7 +53,9 @@ class Cursor:
         self._blocks = blocks or self._in_blocks(iter(iterable))
         while position and self._number < position["block"]:
             self._next_block()
-        self.is_where_it_was = not position or position["checksum"] == self._checksum
+        # Format 2 took the sum of the whole row.
+        whole = 0 if self.has_state else checksums.of_value(self._rows[:1], opens_objects=False)
+        self.is_where_it_was = not position or position["checksum"] in (self._checksum, whole)
         if position:
             if len(self._rows) < position["used"] or self._before != position["before"]:
                 raise EOFError("it has fewer rows than when the checkpoint was written")
@@ -75,7 +77,7 @@ class Cursor:
         block, self._is_opened = next(self._blocks, None), True
         self._rows = block or []
         if not self.has_state:
-            self._checksum = checksums.of_value(self._rows[:1])
+            self._checksum = checksums.of_value([*map(_without_path, self._rows[:1])], False)
         return block is not None
 
     def take(self, count: int, first: int, step: int) -> list[Any]:
@@ -92,6 +94,13 @@ class Cursor:
         place = {"block": self._number, "before": self._before, "used": self._used}
         start = self._starts[0] if len(self._starts) == 2 else None
         return place | {"start": start, "checksum": self._checksum}
+
+
+def _without_path(row: Any) -> Any:
+    """webdataset's rows name their file, whose folder may have moved."""
+    if not isinstance(row, dict):
+        return row
+    return {key: value for key, value in row.items() if key not in ("__url__", "__local_path__")}
 
 
 def _refuse_unseeded_shuffle(iterable: Any) -> None:

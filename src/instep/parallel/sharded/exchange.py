@@ -86,7 +86,7 @@ class Exchange:
     ) -> None:
         """Every worker must call it. Until `close`, what is in no other unit stays gathered."""
         if self.is_open:  # The last passes were interrupted.
-            self._reset(failed=True)
+            self.reset(failed=True)
         # A worker that has called the model on its own is in another call, and is named here.
         self._group.gather("the passes of a sharded model")
         self.is_open, self.wave, self.is_backward, self._reduce = True, 0, False, reduce
@@ -100,13 +100,10 @@ class Exchange:
     def close(self, failed: bool = False) -> None:
         """Every worker must call it."""
         self.serve_until_all_are_done()
-        self._reset(failed)
+        self.reset(failed)
 
-    def abandon(self) -> None:
-        """Local. For an exception that the other workers are not told of."""
-        self._reset(failed=True)
-
-    def _reset(self, failed: bool) -> None:
+    def reset(self, failed: bool) -> None:
+        """Local, so it also serves for an exception that the other workers are not told of."""
         self.is_open, self._reduce, self._group.transport.before_call = False, None, None
         self.gathers_in_bf16, self._last = False, _DONE
         self._agreed.clear()
@@ -202,7 +199,7 @@ def forward_passes(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        exchanges[0].abandon()
+        exchanges[0].reset(failed=True)
         raise
     # Not `failed`, but an exception that was caught inside leaves the same traces.
     exchanges[0].close(failed=True)

@@ -22,7 +22,7 @@ from instep.parallel.flat import flat_dtype
 from instep.parallel.flat_reducers import FlatReducer
 from instep.parallel.reducer import Empty, PassEnd, Reduced
 from instep.parallel.sharded import guards
-from instep.parallel.sharded.sums import RunningSum, ShardSum, TreeSum
+from instep.parallel.sharded.sums import RunningSum, TreeSum
 from instep.parallel.sharded.units import Unit
 from instep.tensors import shards
 
@@ -44,7 +44,7 @@ class _Bucket:
             i: range(e - n, e) for i, n, e in zip(self.shards, lengths, ends, strict=True)
         }
         total = torch.zeros(ends[-1], dtype=dtype, device=unit.shards[0].device)
-        self.sum: ShardSum = TreeSum(total) if exact else RunningSum(total)
+        self.sum: TreeSum | RunningSum = TreeSum(total) if exact else RunningSum(total)
         self._gradients: dict[int, torch.Tensor] = {}
 
     def gradient(self, index: int) -> torch.Tensor:
@@ -60,10 +60,8 @@ class _Bucket:
             low, high = max(start, span.start), min(start + outbox.shape[1], span.stop)
             if low >= high:
                 continue
-            into, wanted = (
-                outbox[:, low - start : high - start],
-                slice(low - span.start, high - span.start),
-            )
+            into = outbox[:, low - start : high - start]
+            wanted = slice(low - span.start, high - span.start)
             flat = gradients[index].view(-1) if index in gradients else into.new_empty(0)
             whole = len(flat) // len(span)
             into[:whole] = flat[: whole * len(span)].view(whole, len(span))[:, wanted]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,6 @@ from torch.optim import Optimizer
 
 from instep.device import widest_float
 from instep.parallel.all_reduce import AllReduceStrategy
-from instep.parallel.flat import Layout
-from instep.parallel.flat_reducers import BucketReducer, FlatReducer, TreeReducer
 from instep.parallel.reducer import BufferSizes, Reducer
 from instep.parallel.replica import Replica
 from instep.parallel.sharded import guards
@@ -41,12 +40,7 @@ class ShardedStrategy(AllReduceStrategy):
         }
 
     def make_reducer(self, parameters: Sequence[torch.Tensor], buffers: BufferSizes) -> Reducer:
-        def make_flat(whole: Sequence[torch.Tensor]) -> FlatReducer:
-            layout = Layout(whole, *buffers, self._replica.sparse_parameters())
-            if self._exact:
-                return TreeReducer(self.group, layout, interleaved=True)
-            return BucketReducer(self.group, layout)
-
+        make_flat: Any = partial(super().make_reducer, buffers=buffers)
         return ShardedReducer(
             self.group,
             self._roots,

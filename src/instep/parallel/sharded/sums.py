@@ -1,24 +1,12 @@
 """Where a worker adds up its rows of a unit's gradient, as the micro-batches' parts arrive."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from instep.comm.collectives.channel import Take
 from instep.parallel import tree
-
-
-class ShardSum(Protocol):
-    total: torch.Tensor
-
-    def begin(self, micro_batches: int) -> None: ...
-
-    def expect(self, arriving: Sequence[int], closed: int) -> Take:
-        """Those micro-batches come next. None before `closed` will come any more."""
-
-    def end(self) -> None:
-        """Leave the sum in `total`."""
 
 
 class RunningSum:
@@ -29,6 +17,7 @@ class RunningSum:
         self._is_empty = True
 
     def expect(self, arriving: Sequence[int], closed: int) -> Take:
+        """Those micro-batches come next. None before `closed` will come any more."""
         replaces, self._is_empty = self._is_empty, False
 
         def take(parts: Sequence[torch.Tensor], start: int) -> None:

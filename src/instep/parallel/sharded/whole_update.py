@@ -8,7 +8,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -170,17 +170,13 @@ def update_whole(optimizer: Optimizer, mesh_of: Mapping[torch.Tensor, Mesh]) -> 
         kinds = {key: value.dtype for key, value in shaped.items()}
         rest = {key: value for key, value in state.items() if key not in shaped}
         kinds, rest = mesh.group.broadcast("update", (kinds, rest), owner)
-        kept, device = optimizer.state[shard], shard.device
+        kept, move = optimizer.state[shard], methodcaller("to", shard.device)
         for key, value in rest.items():
-            kept[key] = value if key == "step" else nested.map_tensors(value, partial(_on, device))
+            kept[key] = value if key == "step" else nested.map_tensors(value, move)
         for key, dtype in kinds.items():
             if key not in kept:
                 kept[key] = torch.empty_like(shard, dtype=dtype)
             mesh.scatter(shaped.get(key), owner, shards.local(kept[key]), len(shard))
-
-
-def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(device)
 
 
 def _refusal(what: str) -> UsageError:

@@ -8,32 +8,34 @@ form, and at doubling gaps. Where no reading fits, the training stops.
 import math
 import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from instep import internals
 from instep.base.batches import LocalBatch, MicroBatch
-from instep.base.means import Mean, Sum
 from instep.base.state import Restored, Snapshot
 from instep.data.loader import Loader
+from instep.engine.compiling import Compiler
 from instep.engine.engine import Chosen, Engine
 from instep.engine.global_loss import GlobalLoss
-from instep.engine.hooks import Hook, LossFunction, Pass, Repeat
+from instep.engine.hooks import Hook, LossFunction, Repeat
 from instep.engine.losses import Interpreted
+from instep.engine.optimizers import Choice
 from instep.errors import UsageError
 from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
+from instep.trainer.losses.known import KnownLoss, Unchecked
 from instep.trainer.losses.reading import Observed, Reading, likeliest
 from instep.trainer.losses.samples import samples_of
-from instep.trainer.losses.splitting import OTHER_COUNT, Splitter, Verdict
+from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
-#: The kinds of a loss's terms, and for each whether its count is the usual one, or is none.
-Form = tuple[Any, ...]
-_FIRST_GAP, _LONGEST_GAP, _MOST_FORMS = 64, 4096, 16
+_FIRST_GAP, _LONGEST_GAP = 64, 4096
 # A new form is checked on other samples until so many comparisons were telling, or twice as many
 # where they are of few samples.
 _TELLING_TURNS, _MOST_TURNS = 2, 8
@@ -42,37 +44,28 @@ _TELLING_TURNS, _MOST_TURNS = 2, 8
 _SMALL = 1 << 18
 
 
-class _Function:
-    """What is known of one loss function."""
+@dataclass
+class _Checked:
+    """One loss function, for one choice of optimizers."""
 
-    def __init__(self) -> None:
-        #: None until it has returned a bare loss.
-        self.reading: Reading | None = None
-        #: Each term's count for one sample, and the forms that have been checked.
-        self.ratios: list[float] = []
-        self.forms: set[Form] = set()
-        self.due_at, self.gap = 0.0, _FIRST_GAP
-        self.changes_its_batch: bool | None = None
-        #: For the engine. A replay holds a reading as a constant, so each has its own `interpret`.
-        self.function: Interpreted | None = None
-        self.interpret: Any = None
-        #: The type of its graph's last node, where that is the one mean that the reading names.
-        self.only_node: type | None = None
+    #: It holds over a resume, since a reading's unit decides exact mode's bits.
+    name: str
+    choice: Choice
+    known: KnownLoss
+    due_at: int = 0
+    gap: int = _FIRST_GAP
+    #: While every check has been blind, so many more are made at the next loss that is not 0.
+    doubts: int = 4
+    #: For a reading and a form that it does not fit, the reading that does.
+    instead: dict[Any, Reading | None] = field(default_factory=dict)
+    changes_its_batch: bool | None = None
+    #: For a model that the script has compiled, a backend that leaves the loss's count readable.
+    backend: Any = None
 
-    def form(self, seen: Observed) -> Form:
-        form: list[Any] = [seen.elements == 1]
-        for number, term in enumerate(seen.terms):
-            count, form = term.divisor, [*form, term.kind]
-            if isinstance(count, torch.Tensor):
-                count = count.item() if count.is_cpu and not internals.is_recorded() else None
-            if count is not None and number < len(self.ratios):
-                form.append(abs(count - self.ratios[number] * seen.samples) <= 1e-6 * count)
-                form.append(count <= 1 and term.kind == graph.DIVIDED and _is_empty(term))
-        return tuple(form)
-
-
-def _is_empty(term: graph.Term) -> bool:
-    return not internals.is_recorded() and bool(graph.is_empty(term))
+    def compiling(self) -> AbstractContextManager[Any]:
+        if self.backend is None:
+            return nullcontext()
+        return torch.compiler.set_stance(force_backend=self.backend)
 
 
 class BareLosses(Hook):
@@ -80,12 +73,10 @@ class BareLosses(Hook):
 
     def __init__(self, engine: Engine, loader: Loader) -> None:
         self._engine, self._loader, self._group = engine, loader, engine.parts.strategy.group
-        self._functions: dict[Any, _Function] = {}
-        #: By a name that holds over a resume, since a reading's unit decides exact mode's bits.
-        self._readings: dict[str, tuple[Any, ...]] = {}
+        self._functions: dict[Any, _Checked] = {}
+        self._restored: dict[str, list[tuple[Any, ...]]] = {}
         self._with_rows: Sequence[MicroBatch] = ()
-        #: A form that this pass has shown and that is not checked yet.
-        self._new: tuple[Form, MicroBatch, Observed] | None = None
+        self._running = KnownLoss([])
         engine.parts.hooks.append(self)
 
     def backward(self, loss_fn: LossFunction, batch: Batch, optimizer: Chosen) -> torch.Tensor:
@@ -95,132 +86,152 @@ class BareLosses(Hook):
         if local.global_micro_batches == 1:  # A step that is not split is right as it is.
             return engine.backward(Interpreted(loss_fn, _by_samples), local, optimizer=optimizer)
         key = _identity(loss_fn), engine.parts.optimizers.choose(optimizer)
-        if (known := self._functions.get(key)) is None:
-            saved = self._readings.get(_name(key))
-            known = self._functions[key] = _Function()
-            self._adopt(known, Reading(*saved) if saved else None)
+        this = self._functions.get(key) or self._begin_checking(key)
+        known = self._running = this.known
         if local.micro_batches and local.micro_batches[0].rows:
             self._with_rows = local.micro_batches
-        if known.reading and engine.parts.position.age + 1 >= known.due_at:
-            self._check(key, loss_fn, batch, None)
+        known.is_doubted = this.doubts > 0
+        if known.reading and engine.parts.position.age + 1 >= this.due_at:
+            self._check(this, loss_fn, batch, None)
         # For a form of loss that is not checked yet, `check` below raises `Repeat` after the
         # reduction. The form is then checked, and the pass run again with its reading.
+        left: list[Reading | None] = []
         while True:
-            spare, versions = _spare(local, known.changes_its_batch), _versions(local, known)
-            if known.function is None or known.function.function is not loss_fn:
-                known.function = Interpreted(loss_fn, known.interpret, known.reading is not None)
+            spare, versions = _spare(local, this.changes_its_batch), _versions(local, this)
             try:
-                return engine.backward(known.function, local, optimizer=optimizer)
+                with this.compiling():
+                    return engine.backward(known.interpreted(loss_fn), local, optimizer=optimizer)
             except Repeat as repeat:
-                self._check(key, loss_fn, batch, repeat.args[0])
+                self._settle(this, loss_fn, batch, repeat.args[0], left)
             finally:
+                known.unchecked = None
                 if versions is not None:
-                    known.changes_its_batch = versions != _versions(local, known)
+                    this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
 
-    def _adopt(self, known: _Function, reading: Reading | None) -> None:
-        if known.interpret is None or reading != known.reading:
-            known.reading, known.function, known.only_node = reading, None, None
-            known.interpret = partial(self._interpret, known, reading)
-
-    def _interpret(
-        self, known: _Function, reading: Reading | None, micro_batch: MicroBatch, loss: Any
-    ) -> Any:
-        is_usual = type(node := getattr(loss, "grad_fn", None)) is known.only_node
-        if is_usual and reading and (count := graph.count_of_mean(node)) is not None:
-            return Mean(loss, reading.in_units(count))
-        if not isinstance(loss, torch.Tensor | int | float):
-            return loss  # The engine says what is wrong with it.
-        elements = loss.numel() if isinstance(loss, torch.Tensor) else 1
-        seen = Observed(graph.terms_of(loss), micro_batch.samples, elements)
-        if len(known.forms) < _MOST_FORMS and self._new is None:
-            form = known.form(seen)
-            if reading is None or form not in known.forms:
-                terms = (
-                    [term.detached() for term in seen.terms] if not internals.is_recorded() else []
-                )
-                self._new = form, micro_batch._replace(data=None), seen._replace(terms=terms)
-            elif len(seen.terms) == 1 and seen.terms[0].kind == reading.kind and reading.among == 1:
-                is_mean = graph.count_of_mean(node) is not None
-                known.only_node = type(node) if is_mean else known.only_node
-        count = (reading or Reading()).count_of(seen)
-        if count is None:
-            return Sum(loss)
-        return loss if elements != 1 else Mean(loss, count)
-
-    def begin(self, this: Pass) -> bool:
-        self._new = None
-        return True
-
     def end_micro_batches(self) -> Sequence[int]:
-        return (self._new is None,)
+        return (self._running.unchecked is None,)
 
     def check(self, equal: bool) -> None:
-        if self._new is not None or not equal:
-            mine = self._new and nested.cloned(self._new)
-            if new := self._group.combine("checking the loss", mine, lambda a, b: a or b):
-                raise Repeat(new)
+        mine = self._running.unchecked
+        if mine is None and equal:
+            return
+        if new := self._group.combine("checking the loss", mine, lambda a, b: a or b):
+            raise Repeat(new)
 
-    def _check(self, key: Any, loss_fn: LossFunction, batch: Batch, new: Any) -> None:
-        engine, known = self._engine, self._functions[key]
-        suspect = new[1] if new and known.reading else None
-        verdict, splitter = self._judge(key, loss_fn, batch, suspect)
-        seen, is_stated = splitter.seen, splitter.is_stated
-        if suspect and seen and verdict.reading and _is_hidden(verdict.reading, seen[0], new[2]):
-            verdict = Verdict(fault=OTHER_COUNT, gap=1)
-        if verdict.fault and not is_stated:
-            cause, _, remedy = verdict.fault.partition("\n")
-            raise UsageError(
-                f"The loss at {line_of(loss_fn)} {cause} Two parts of a batch are "
-                f"{verdict.gap:.2%} off the whole. {remedy}"
+    def _begin_checking(self, key: Any) -> _Checked:
+        identity, choice = key
+        code = zlib.crc32(getattr(identity, "co_code", b""))
+        name = (
+            f"{getattr(identity, 'co_qualname', None) or identity.__qualname__} {code:x} {choice}"
+        )
+        known = KnownLoss([Reading(*each) for each in self._restored.pop(name, ())])
+        self._functions[key] = _Checked(name, choice, known)
+        return self._functions[key]
+
+    def _settle(
+        self, this: _Checked, loss_fn: LossFunction, batch: Batch, new: Unchecked, left: list[Any]
+    ) -> None:
+        """Find the new form's reading. `left` has those that failed a micro-batch of this step."""
+        known, before = this.known, this.known.reading
+        if (before, new.form) in this.instead:
+            known.adopt(this.instead[before, new.form])
+        else:
+            self._check(this, loss_fn, batch, new)
+        if known.reading in left:
+            _stop(loss_fn, Verdict(fault=OTHER_COUNT, gap=1))
+        if before and known.reading != before:
+            this.instead[before, new.form] = known.reading
+            left.append(before)
+
+    def _check(
+        self, this: _Checked, loss_fn: LossFunction, batch: Batch, new: Unchecked | None
+    ) -> None:
+        parts, known = self._engine.parts, this.known
+        suspect = new if known.reading else None
+        verdict, splitter = self._judge(this, loss_fn, batch, suspect)
+        if splitter.is_stated and not new:  # The script has been changed since its checkpoint.
+            known.checked.clear()
+            known.adopt(None)
+            return
+        if verdict.fault and not splitter.is_stated:
+            _stop(loss_fn, verdict)
+        seen = splitter.seen or ([new.seen] if new else [])
+        if suspect and verdict.reading and _is_hidden(verdict.reading, seen[0], suspect.seen):
+            if this.backend or parts.options.compile:
+                _stop(loss_fn, Verdict(fault=OTHER_COUNT, gap=1))
+            this.backend = Compiler(parts.compiler_backend()).without_scalars
+            parts.world.note(
+                "the script's torch.compile hides what its loss divides by, so instep compiles "
+                "it anew with the default options. Return instep.Mean(loss, count) to keep yours."
             )
-        seen = seen or ([new[2]] if new else [])
+            return
         if seen and not known.ratios:
             richest = max(seen, key=lambda each: len(each.terms))
             known.ratios = [float(term.divisor or 0) / richest.samples for term in richest.terms]
-        has_units = engine.parts.strategy.replicas == 1
-        reading = verdict.reading or likeliest(seen, has_units)
-        self._adopt(known, reading)
-        known.forms |= {*map(known.form, seen), *([new[0]] if suspect else [])}
+        reading = verdict.reading or likeliest(seen, parts.strategy.replicas == 1)
+        if reading != known.reading:
+            known.adopt(reading)
+        known.forms |= {*map(known.form, seen), *([suspect.form] if suspect else [])}
+        this.doubts = this.doubts - 1 if splitter.is_blind and not verdict.unknown else 0
+        known.is_doubted = this.doubts > 0 and suspect is None
         if splitter.has_collectives:  # Nothing more can be learned.
-            known.forms, known.gap = {(n,) for n in range(_MOST_FORMS)}, _LONGEST_GAP
+            known.is_watched, this.gap = False, _LONGEST_GAP
         if suspect is None:
-            known.due_at = engine.parts.position.age + known.gap
-            known.gap = min(2 * known.gap, _LONGEST_GAP)
-        self._readings[_name(key)] = tuple(reading)
-        if is_stated and not new:  # The script has been changed since its checkpoint.
-            self._adopt(known, None)
-            del self._readings[_name(key)]
+            this.due_at, this.gap = parts.position.age + this.gap, min(2 * this.gap, _LONGEST_GAP)
 
     def _judge(
-        self, key: Any, loss_fn: LossFunction, batch: Batch, suspect: MicroBatch | None
+        self, this: _Checked, loss_fn: LossFunction, batch: Batch, suspect: Unchecked | None
     ) -> tuple[Verdict, Splitter]:
         """The first worker's verdict. All compute it, since a sharded model needs them all."""
-        local, reading = batch.local, self._functions[key].reading
-        parameters = list(dict.fromkeys(self._engine.parts.optimizers.parameters(key[1])))
+        local, known = batch.local, this.known
+        parameters = list(dict.fromkeys(self._engine.parts.optimizers.parameters(this.choice)))
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
-        most = math.inf if is_small else most_samples
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        wanted = (
-            1
-            if reading and not suspect
-            else _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
-        )
+        readings, is_shown = known.readings(), suspect is None
+        wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
+        wanted = 1 if readings and not suspect else wanted
+
+        def compare(turn: int, full_size: bool = False) -> Verdict:
+            nonlocal is_shown
+            rows = self._with_rows, suspect and suspect.micro_batch, turn, full_size
+            samples = samples_of(self._group, self._loader, batch, *rows)
+            # Where values have told nothing, as behind a head of zeros, gradients may.
+            has_graph = is_small or (suspect and known.is_doubted and not full_size)
+            verdict = splitter.judge(samples, readings, math.inf if has_graph else most_samples)
+            if suspect and not splitter.is_blind:
+                is_shown |= suspect.form in map(known.form, splitter.seen)
+            mine = verdict, is_shown, splitter.telling, splitter.is_blind
+            first = self._group.broadcast("checking the loss", mine)
+            verdict, is_shown, splitter.telling, splitter.is_blind = first
+            readings[:0] = filter(None, [verdict.reading])
+            return verdict
+
         for turn in range(_MOST_TURNS if wanted > 1 else 1):
-            samples = samples_of(self._group, self._loader, batch, self._with_rows, suspect, turn)
-            mine = splitter.judge(samples, reading, most), splitter.telling
-            verdict, telling = self._group.broadcast("checking the loss", mine)
-            reading = verdict.reading or reading
-            if verdict.fault or splitter.has_collectives or telling == wanted:
+            verdict = compare(turn)
+            if verdict.fault or splitter.has_collectives or splitter.telling == wanted:
                 break
-        return verdict._replace(reading=reading), splitter
+        # A few samples may lack the one that gave the loss its new form, or be too few for it.
+        needs_more = not is_shown or (verdict.unknown or "").startswith(FAILS)
+        if needs_more and not verdict.fault and not splitter.has_collectives:
+            verdict = compare(0, full_size=True)
+        return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared["readings"] = self._readings
+        found = {t.name: list(map(tuple, t.known.readings())) for t in self._functions.values()}
+        snapshot.shared["readings"] = self._restored | {k: v for k, v in found.items() if v}
 
     def load(self, restored: Restored) -> None:
-        self._readings = restored.shared.get("readings", {})
+        self._restored = restored.shared.get("readings", {})
+
+
+def _stop(loss_fn: LossFunction, verdict: Verdict) -> NoReturn:
+    cause, _, remedy = str(verdict.fault).partition("\n")
+    raise UsageError(
+        f"The loss at {line_of(loss_fn)} {cause} Two parts of a batch are {verdict.gap:.2%} off "
+        f"the whole. {remedy}"
+    )
 
 
 def _by_samples(micro_batch: MicroBatch, loss: Any) -> Any:
@@ -239,12 +250,6 @@ def _identity(function: Any) -> Any:
     return getattr(function, "__code__", None) or type(function)
 
 
-def _name(key: Any) -> str:
-    identity, choice = key
-    code = zlib.crc32(getattr(identity, "co_code", b""))
-    return f"{getattr(identity, 'co_qualname', None) or identity.__qualname__} {code:x} {choice}"
-
-
 def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     room = _SMALL
@@ -257,23 +262,14 @@ def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _spare(local: LocalBatch, changes_tensors: bool | None) -> LocalBatch:
     """For a second pass, since a function may pop a batch's labels, or work on it in place."""
-    if (
-        changes_tensors is False
-        and local.micro_batches
-        and type(local.micro_batches[0].data) is tuple
-    ):
+    deep, first = changes_tensors is not False, local.micro_batches and local.micro_batches[0].data
+    if not deep and type(first) is tuple and set(map(type, first)) == {torch.Tensor}:
         return local
-    copy = (
-        partial(nested.map_tensors, move=lambda each: each)
-        if changes_tensors is False
-        else nested.cloned
-    )
-    return local._replace(
-        micro_batches=[m._replace(data=copy(m.data)) for m in local.micro_batches]
-    )
+    copies = [each._replace(data=nested.cloned(each.data, deep)) for each in local.micro_batches]
+    return local._replace(micro_batches=copies)
 
 
-def _versions(local: LocalBatch, known: _Function) -> list[int] | None:
-    if known.changes_its_batch is not None or not local.micro_batches:
+def _versions(local: LocalBatch, this: _Checked) -> list[int] | None:
+    if this.changes_its_batch is not None or not local.micro_batches:
         return None
     return [internals.version(tensor) for tensor in nested.tensors(local.micro_batches[0].data)]

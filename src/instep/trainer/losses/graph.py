@@ -1,7 +1,7 @@
 """Reads from a loss's autograd graph what it divides by, without calling the user's function.
 
-A loss is taken as a weighted sum of terms, each of which is one reduction to a scalar. Nothing
-here branches on a tensor's values, so no host waits for a device and `capture` can replay it.
+A loss is taken as a weighted sum of terms, each of which is one reduction to a scalar. A tensor's
+value is read only on a CPU and outside `capture`, so no host waits and a pass can be replayed.
 """
 
 from functools import reduce
@@ -16,6 +16,8 @@ from instep.base.means import Count, widened
 #: A mean over the labels that are not ignored, any other mean, a sum that is divided, one that is
 #: not, and whatever else gives a scalar.
 LABELS, MEAN, DIVIDED, SUM, OTHER = "labels", "mean", "divided", "sum", "other"
+#: A scalar beyond the bend of one of these. A loss's form so tells the two sides apart.
+BENT, _BENDS = "bent", ("Clamp", "ClampMin", "ClampMax", "Relu", "Abs")
 _KEEP_THE_SCALAR = {"Add", "Sub", "Rsub", "Neg", "View", "Reshape", "UnsafeView", "ToCopy", "Clone"}
 _KEEP_THE_SCALAR |= {"Squeeze", "Unsqueeze", "Alias", "NanToNum"}
 _BY_MEAN, _BY_SUM = 1, 2
@@ -52,6 +54,8 @@ def terms_of(loss: Any) -> list[Term]:
             continue
         inputs = _inputs(node) if name in _KEEP_THE_SCALAR or name in ("Mul", "Div") else None
         if name in ("Mul", "Div") and (constant := _constant(node)) is not None:
+            if name == "Mul" and not isinstance(constant, torch.Tensor) and constant == 0:
+                continue  # So the loss takes a new form when a weight leaves 0.
             if name == "Mul":
                 factors += (constant,)
             elif node.next_functions[0][0] is not None:
@@ -63,7 +67,9 @@ def terms_of(loss: Any) -> list[Term]:
             found.append(_reduction(node, name, divisors, factors))
             is_flat = len(internals.saved(node, "self_sym_sizes") or ()) == 1
             inputs = _inputs(_inputs(node)[0])[:1] * is_flat
-        if inputs is None:
+        if name in _BENDS and loss.is_cpu and not internals.is_recorded() and _is_bent(node):
+            found.append(Term(BENT))
+        elif inputs is None:
             found.append(_reduction(node, name, divisors, factors))
         unvisited += [(each, divisors, factors) for each in reversed(inputs or ())]
     return found
@@ -95,6 +101,12 @@ def _name(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
+def _is_bent(node: Any) -> bool:
+    slopes = node(torch.ones((), device="cpu"))
+    slope = slopes[0] if isinstance(slopes, tuple) else slopes
+    return slope is not None and bool(slope <= 0)
+
+
 def _inputs(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
 
@@ -122,14 +134,14 @@ def _reduction(
     product: Any = reduce(mul, divisors or factors or (1,))
     if divisors:
         return Term(DIVIDED, abs(product), node)
-    return Term(
-        SUM, abs(1 / product) if factors and (torch.is_tensor(product) or product) else None
-    )
+    return Term(SUM, abs(1 / product) if factors else None)
 
 
 def _keeps_nothing(node: Any, name: str) -> bool | torch.Tensor:
     if name == "Sum":
         return 0 in (internals.saved(node, "self_sym_sizes") or ())
+    if internals.saved(node, "reduction") == _BY_SUM and not _elements(node):
+        return True
     if name == "Mul" and isinstance(mask := _operand(node), torch.Tensor):
         return ~mask.any()
     if name == "MaskedFill" and (mask := internals.saved(node, "mask")) is not None:
@@ -140,3 +152,7 @@ def _keeps_nothing(node: Any, name: str) -> bool | torch.Tensor:
         # The node gives a negative index as an unsigned number.
         return (target == (internals.saved(node, "ignore_index") + 2**63) % 2**64 - 2**63).all()
     return False
+
+
+def _elements(node: Any) -> int:
+    return 1 if (values := internals.saved(node, "self")) is None else values.numel()

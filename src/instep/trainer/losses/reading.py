@@ -87,7 +87,7 @@ def readings(parts: Sequence[Observed], has_units: bool) -> Iterator[Reading]:
             late += both
         else:
             yield from both
-    yield from (Reading(SAMPLES), Reading(TOTAL), *late, Reading(ELEMENTS))
+    yield from (Reading(SAMPLES), Reading(TOTAL), *late)
 
 
 def likeliest(parts: Sequence[Observed], has_units: bool) -> Reading:
@@ -95,5 +95,6 @@ def likeliest(parts: Sequence[Observed], has_units: bool) -> Reading:
     terms = max((each.terms for each in parts), key=len)
     if terms and all(term.kind == graph.SUM and term.divisor is None for term in terms):
         return Reading(TOTAL)
-    is_plain = len(terms) == 1 or any(each.elements != 1 for each in parts)
+    has_one_count = len({term.divisor is not None and float(term.divisor) for term in terms}) == 1
+    is_plain = has_one_count or any(each.elements != 1 for each in parts)
     return next(readings(parts, has_units)) if is_plain else Reading(SAMPLES)

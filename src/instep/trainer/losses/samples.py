@@ -1,7 +1,7 @@
 """Some samples of a global batch, as one batch and as two parts of it."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -39,9 +39,9 @@ class Samples:
     def whole_and_parts(self, in_order: bool) -> list[Part]:
         """Otherwise the whole has another order, which shows a loss that pairs neighbours."""
         rows, middle = self._rows, self._middle
-        whole = self._load(rows if in_order else rows[::2] + rows[1::2])
+        whole = self._load(ordered := rows if in_order else rows[::2] + rows[1::2])
         if self._loader.collate_fn or self._loader.batch_transform:
-            again = (self._load(rows, seed).data for seed in (1, 2, 3))
+            again = (self._load(ordered, seed).data for seed in (1, 2, 3))
             self.is_random = len(set(map(checksums.of_value, [whole.data, *again]))) > 1
         if self.is_random:  # It cannot be redone for a part, but most batches can be cut.
             with suppress(ValueError):
@@ -72,15 +72,17 @@ def samples_of(
     with_rows: Sequence[MicroBatch],
     suspect: MicroBatch | None = None,
     turn: int = 0,
+    full_size: bool = False,
 ) -> Samples:
     """The same on all of the group's workers, each of which must call it.
 
     They are spread over the global batch, and one part is of the `suspect` micro-batch, if any.
-    Each `turn` gives others. A stream's come from `with_rows`.
+    Each `turn` gives others. With `full_size` each part is as large as a micro-batch. A stream's
+    come from `with_rows`.
     """
     local = batch.local
     largest = -(-local.global_samples // local.global_micro_batches)
-    wanted = 2 * largest if largest <= 2 else min(_MOST, max(_FEWEST, largest))
+    wanted = 2 * largest if full_size or largest <= 2 else min(_MOST, max(_FEWEST, largest))
     first: list[Any] = []
     if (indices := batch.indices) is None:
         each = -(-2 * wanted // local.global_micro_batches)
@@ -105,7 +107,8 @@ def samples_of(
     rows = [
         row for row in (rows if indices is None else rows_aside(loader, rows)) if row is not None
     ]
-    return Samples(batch, loader, rows, len(first) or max(min(2, len(rows) // 2), len(rows) // 3))
+    middle = len(rows) // 2 if full_size else max(min(2, len(rows) // 2), len(rows) // 3)
+    return Samples(batch, loader, rows, len(first) or middle)
 
 
 def _spread(items: list[Any], count: int) -> list[Any]:
@@ -130,6 +133,6 @@ def _sliced(data: Any, samples: int, start: int, stop: int) -> Any:
         return nested.rebuilt(
             data, {k: _sliced(v, samples, start, stop) for k, v in fields.items()}
         )
-    if hasattr(data, "to") and not isinstance(data, torch.Tensor | Mapping):
+    if hasattr(data, "to") and not isinstance(data, torch.Tensor):
         raise ValueError(f"a {type(data).__name__} cannot be cut")
     return data

@@ -44,6 +44,7 @@ COUPLED_ROWS = (
     "gets rows from a `forward` in which a sample's row depends on the other samples.\nMove the "
     "part that mixes samples from `forward` into `loss`."
 )
+FAILS = "it fails on a part of a batch"
 # In units of the loss's own precision, and of the change that other rounding was seen to make.
 _ROUNDINGS, _JITTERS = 128, 8
 
@@ -81,10 +82,8 @@ class Splitter:
         # A shard's gradient needs the reducer, and fp16's needs its loss scale.
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
-        self._buffers, self._forked = (
-            SavedBuffers.of(self._modules),
-            rng.ForkedRng(engine.world.device),
-        )
+        self._buffers = SavedBuffers.of(self._modules)
+        self._forked = rng.ForkedRng(engine.world.device)
         self._statistics = steady.WholeStatistics()
         self._has_units = engine.parts.strategy.replicas == 1
         #: What the loss showed on the two parts, and whether it stated its count.
@@ -93,11 +92,13 @@ class Splitter:
         self._passed: list[tuple[list[_Result], list[float]]] = []
         #: How many had a loss in both parts. Where one has none, a sum and a mean look alike.
         self.telling = 0
-        self.is_stated = self.has_collectives = self._draws_for_batch = False
+        #: No two parts have differed, as with no reward yet, so that any reading fits.
+        self.is_blind = True
+        self.is_stated = self.has_collectives = self._draws_in_python = False
 
-    def judge(self, samples: Samples, current: Reading | None, most_with_graph: float) -> Verdict:
-        """`current` is tried first. A batch above `most_with_graph` samples runs without one."""
-        self._current, self._most_with_graph = current, most_with_graph
+    def judge(self, samples: Samples, known: Sequence[Reading], most_with_graph: float) -> Verdict:
+        """The `known` are tried first. A batch above `most_with_graph` samples runs without one."""
+        self._known, self._most_with_graph = known, most_with_graph
         norms = [each for each in self._modules.modules() if isinstance(each, BatchNorm)]
         with ExitStack() as stack:
             if self._has_units:  # Otherwise the other replicas may not be checking.
@@ -111,7 +112,7 @@ class Splitter:
                 self.has_collectives = True
                 return Verdict(unknown="it makes collective calls")
             except Exception as error:
-                return Verdict(unknown=f"it fails on a part of a batch ({error!r:.120})")
+                return Verdict(unknown=f"{FAILS} ({error!r:.120})")
 
     def _judge(self, samples: Samples) -> Verdict:
         batches = samples.whole_and_parts(in_order=isinstance(self._loss_fn, GlobalLoss))
@@ -124,13 +125,13 @@ class Splitter:
             verdicts.append(self._compare(batches, noise))
             if verdicts[-1].reading:
                 return verdicts[-1]
-        if not self._draws_for_batch and not samples.is_random and self._is_repeatable(batches[0]):
+        if not self._draws_in_python and not samples.is_random and self._is_repeatable(batches[0]):
             return next((each for each in verdicts[1:] if each.fault), verdicts[1])
-        batches = samples.copies_of_one()
+        batches, self.is_blind = samples.copies_of_one(), False
         verdict = self._compare(batches, False)
         if verdict.fault and (samples.is_random or self._draws_by_row(batches)):
             results = self._run_all(batches, False)
-            guess = self._current or likeliest(self.seen, self._has_units)
+            guess = self._known[0] if self._known else likeliest(self.seen, self._has_units)
             is_sum = 4 * _gaps(results, Reading(TOTAL))[0] < _gaps(results, guess)[0]
             return Verdict(Reading(TOTAL) if is_sum else guess, unknown="its draws cannot be fixed")
         return verdict
@@ -140,7 +141,7 @@ class Splitter:
         if not whole.numbers[0].isfinite().all():
             return Verdict(unknown="its value is not finite")
         self.seen, self.is_stated = [each.seen for each in parts], whole.stated is not ...
-        candidates = [*filter(None, [self._current]), *readings(self.seen, self._has_units)]
+        candidates = [*self._known, *readings(self.seen, self._has_units)]
         sizes = [max(_norm(each.numbers[n]) for each in results) for n in (0, 1)]
         allowed = [_ROUNDINGS * whole.precision * size for size in sizes]
         if not (found := self._first_fitting(results, candidates, allowed)) and noise is not None:
@@ -161,6 +162,8 @@ class Splitter:
         if found:
             self._passed.append((results, allowed))
             self.telling += all(_norm(each.numbers[0]) for each in parts)
+            apart = _distances(parts[0].numbers, parts[1].numbers, whole.numbers, 1, 0)
+            self.is_blind &= _are_within(apart, allowed)
             return Verdict(found)
         gap = max(g / (s or 1) for g, s in zip(_gaps(results, candidates[0]), sizes, strict=True))
         return Verdict(fault=self._cause(results, allowed), gap=min(gap, 1.0))
@@ -210,7 +213,7 @@ class Splitter:
         self, part: Part, noise: bool | None, jitter: int = 0, seed: int = 0, is_whole: bool = False
     ) -> _Result:
         forked = self._forked
-        fixed = steady.FixedNoise(bool(noise))
+        fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
             stack.callback(self._buffers.restore)
@@ -226,7 +229,7 @@ class Splitter:
                     result = self._measure(part)
             result = result or self._measure(part)
             after = before and rng.python_states()
-        self._draws_for_batch |= fixed.drew_for_batch or before != after
+        self._draws_in_python |= before != after
         return result._replace(draws=None if fixed.drew_unfixed else after)
 
     def _on_collective(self, _: str) -> None:
@@ -234,11 +237,8 @@ class Splitter:
             raise _HasCollectives
 
     def _measure(self, part: Part) -> _Result:
-        data, model, nothing = (
-            nested.cloned(part.data),
-            self._engine.model,
-            torch.empty(0, device="cpu"),
-        )
+        data, model = nested.cloned(part.data), self._engine.model
+        nothing = torch.empty(0, device="cpu")
         with self._engine.autocast(), OnCollective(self._on_collective):
             if isinstance(self._loss_fn, GlobalLoss):
                 rows = nested.tensors(self._loss_fn.forward(model, data))

@@ -18,16 +18,17 @@ from instep.internals import TorchDispatchMode, argument_names
 _PRODUCTS = re.compile(
     r"^(add|b|badd|addb)?mm$|^(add)?mv$|^convolution$|rnn(_layer)?$|attention(_for_cpu)?$"
 )
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_GOLDEN, _STARTS = (math.sqrt(5) - 1) / 2, (0.4, 0.02, 0.98)
 
 
 class FixedNoise(TorchDispatchMode):
-    def __init__(self, constant: bool) -> None:
-        """The pattern runs along a tensor's last dimension, unless it is `constant`."""
+    def __init__(self, constant: bool, seed: int) -> None:
+        """The pattern runs along a tensor's last dimension, unless it is `constant`.
+
+        The `seed`, from 0 to 2, moves only a draw for a whole batch, such as mixup's weight.
+        """
         super().__init__()
-        self._constant = constant
-        #: There was one draw for a whole batch, as for mixup's weight.
-        self.drew_for_batch = False
+        self._constant, self._seed = constant, seed
         #: There were draws for each row, of a kind that has no pattern here.
         self.drew_unfixed = False
 
@@ -39,7 +40,6 @@ class FixedNoise(TorchDispatchMode):
         if given.get("dropout_p"):  # A fused attention kernel's own.
             return operator(**given | {"dropout_p": 0.0})
         result = operator(*args, **(kwargs or {}))
-        self.drew_for_batch |= isinstance(result, torch.Tensor) and result.numel() <= 2
         if name == "native_dropout" and given["train"] is not False:
             kept = self._uniform(result[0]) >= given["p"]
             return given["input"] * kept / (1 - given["p"]), kept.contiguous()
@@ -55,7 +55,8 @@ class FixedNoise(TorchDispatchMode):
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
         length = 1 if self._constant or like.ndim < 2 else like.shape[-1]
         places = torch.arange(length, dtype=torch.float64, device=like.device)
-        values = (0.4 + places * _GOLDEN).frac().clamp(0.02, 0.98)
+        start = _STARTS[self._seed if like.numel() <= 2 else 0]
+        values = (start + places * _GOLDEN).frac().clamp(0.02, 0.98)
         return (values if length > 1 else values[0]).expand(like.shape)
 
     def _draw(self, name: str, given: dict[str, Any], result: torch.Tensor) -> Any:

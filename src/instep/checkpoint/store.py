@@ -1,9 +1,8 @@
-"""The checkpoint stores: one for a run's folder, and one for a run that has none."""
+"""Saving a run's checkpoints, and loading the newest."""
 
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 
@@ -23,65 +22,12 @@ from instep.tensors import shards
 from instep.world import World
 
 
-class CheckpointStore(Protocol):
-    """Every worker must call `save` and `load`. Their errors are on all."""
+class CheckpointStore:
+    """Each worker writes its own part, and the writer of each disk then commits the checkpoint.
 
-    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Local. Most of a checkpoint will be those tensors, so it may get ready for them."""
-
-    def save(self, parts: Sequence[Part], wait: bool) -> None:
-        """Add a checkpoint, which counts only once it is whole.
-
-        Without `wait` it is written in the background. First it waits for the one before.
-        """
-
-    def wait(self) -> None:
-        """Wait for the background, and raise its failure once. All workers have the same one."""
-
-    @property
-    def is_writing(self) -> bool: ...
-
-    @property
-    def has_failed(self) -> bool:
-        """The next `wait` or `save` will raise."""
-
-    @property
-    def seconds_writing(self) -> float:
-        """How long the last write in the background took."""
-
-    def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
-        """Give the parts the newest whole checkpoint. False if the run is new."""
-
-    def lock_if_unchanged(self) -> bool:
-        """Local. Take the store again. False if it is gone, or another job has used it since."""
-
-
-def make_store(world: World, folder: RunFolder, keep: Keep) -> CheckpointStore:
-    return FolderStore(world, folder, keep) if folder.is_given else NoStore()
-
-
-class NoStore:
-    is_writing = has_failed = False
-    seconds_writing = 0.0
-
-    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
-        pass
-
-    def save(self, parts: Sequence[Part], wait: bool) -> None:
-        pass
-
-    def wait(self) -> None:
-        pass
-
-    def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
-        return False
-
-    def lock_if_unchanged(self) -> bool:
-        return True
-
-
-class FolderStore:
-    """Each worker writes its own part, and the writer of each disk then commits the checkpoint."""
+    Every worker must call `save` and `load`, and their errors are on all. For a run with no folder
+    it does nothing.
+    """
 
     def __init__(self, world: World, folder: RunFolder, keep: Keep) -> None:
         self._world, self._folder, self._keep = world, folder, keep
@@ -96,15 +42,22 @@ class FolderStore:
 
     @property
     def has_failed(self) -> bool:
+        """The next `wait` or `save` will raise."""
         return self._job is not None and self._job.error is not None
 
     def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Local. Most of a checkpoint will be those tensors, so it may get ready for them."""
+        if not self._folder.is_given:
+            return
         share = 1 / len(self._folder.disk)
         held = [each for each in tensors if is_storable(each)]
         sizes = (shards.local(t).nbytes * (1 if shards.is_shard(t) else share) for t in held)
         self._staging.prepare(int(sum(sizes)))
 
     def save(self, parts: Sequence[Part], wait: bool) -> None:
+        """Add a checkpoint, which counts only once it is whole. It waits for the one before."""
+        if not self._folder.is_given:
+            return
         self.wait()
         world, error = self._world, None
         snapshot = Snapshot(keeps_shared=world.is_main)
@@ -148,6 +101,7 @@ class FolderStore:
             write()
 
     def wait(self) -> None:
+        """Wait for the background, and raise its failure once. All workers have the same one."""
         with self._world.group.calls("writing a checkpoint", unlimited=True, shared=False):
             background.wait_for_all()
         job, self._job = self._job, None
@@ -157,6 +111,9 @@ class FolderStore:
                 raise job.error
 
     def load(self, parts: Sequence[Part], selectors: Sequence[Selector]) -> bool:
+        """Give the parts the newest whole checkpoint. False if the run is new."""
+        if not self._folder.is_given:
+            return False
         self.wait()  # An earlier trainer of this process may still be writing here.
         resume = Resume(self._world, self._folder, self._catalog)
         self._serial, restored = resume.last_serial, resume.newest_whole(selectors)
@@ -170,7 +127,8 @@ class FolderStore:
         return True
 
     def lock_if_unchanged(self) -> bool:
-        if not self._folder.is_writer:
+        """Local. Take the store again. False if it is gone, or another job has used it since."""
+        if not self._folder.is_given or not self._folder.is_writer:
             return True
         if self._folder.files.size("run.json") is None or not self._folder.try_lock():
             return False
