@@ -183,9 +183,9 @@ class _Dealing(_Base):
     def _share_prepared_data(self) -> None:
         """`prepare_data` has run on one worker. If it has set attributes, the others run it too."""
         for holder, before in self._unprepared:
-            has_set = any(before.get(key) is not value for key, value in vars(holder).items())
-            for rank, theirs in enumerate(done := self.world.gather(has_set)):
-                if done[0] and not theirs:  # One at a time, since it may write files too.
+            changed = {key for key, value in vars(holder).items() if before.get(key) is not value}
+            for rank, theirs in enumerate(done := self.world.gather(changed)):
+                if done[0] - theirs:  # One at a time, since it may write files too.
                     if rank == self.world.rank:
                         holder.prepare_data()
                     self.world.barrier()

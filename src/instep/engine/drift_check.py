@@ -15,9 +15,9 @@ from instep.parallel.replica import Replica
 from instep.tensors import checksums
 from instep.world import World
 
-# Up to here a model's whole optimizer state is read at each step, and above it one parameter's
-# every few steps. A difference there shows in the weights after one update.
-_SMALL_BYTES, _STATE_GAP = 1 << 16, 8
+# Up to here a model's optimizer state is read at each step, and above it at each epoch's start. A
+# difference there shows in the weights after one update.
+_SMALL_BYTES = 1 << 16
 # The host must wait for a device's checksums, so those are taken only now and then.
 _FIRST_STEPS, _EARLY_STEPS, _EARLY_GAP, _LATE_GAP = 8, 256, 32, 128
 
@@ -41,24 +41,18 @@ class DriftCheck(Hook):
             return False
         # An edit between epochs is the usual kind, so all is read there.
         is_new_epoch, self._epoch = this.id.epoch != self._epoch, this.id.epoch
-        self._numbers: list[Any] = [module.training for module in self._modules]
-        for optimizer in self._optimizers:
-            self._numbers += [
-                group.get("lr")
-                for group in optimizer.param_groups
-                if isinstance(group.get("lr"), float)
-            ]
+        self._numbers: list[Any] = [module.training for module in self._modules] + self._settings()
+        self._numbers += [len(each.state) for each in self._optimizers]
         if self._on_cpu:
-            turn = None if is_new_epoch else this.age
-            self._numbers.append(self._of_weights(self._weights(), turn))
-            if self._is_small or is_new_epoch or this.age % _STATE_GAP == 0:
-                self._numbers += *self._settings(), self._of_state(self._state(turn), turn)
+            self._numbers.append(
+                self._of_weights(self._weights(), None if is_new_epoch else this.age)
+            )
+            if self._is_small or is_new_epoch:
+                self._numbers.append(self._of_state(self._state(), None))
         elif this.age >= self._next or (is_new_epoch and this.age < _EARLY_STEPS):
             gap = _EARLY_GAP if this.age < _EARLY_STEPS else _LATE_GAP
             self._next = this.age + (1 if this.age < _FIRST_STEPS else gap)
-            self._numbers += self._settings() + checksums.of_tensors(
-                self._weights() + self._state(None)
-            )
+            self._numbers += checksums.of_tensors(self._weights() + self._state())
         return True
 
     def _weights(self) -> list[torch.Tensor]:
@@ -74,12 +68,13 @@ class DriftCheck(Hook):
             if isinstance(value, float | tuple)
         ]
 
-    def _state(self, turn: int | None) -> list[torch.Tensor]:
-        """The optimizers', of all parameters or of the one whose turn it is."""
-        some = self._parameters
-        if some and turn is not None and not self._is_small:
-            some = [some[turn // _STATE_GAP % len(some)]]
-        states = [o.state.get(each, {}) for o in self._optimizers if o.state for each in some]
+    def _state(self) -> list[torch.Tensor]:
+        states = [
+            state
+            for each in self._optimizers
+            for state in map(each.state.get, self._parameters)
+            if state
+        ]
         return [value for state in states for value in state.values() if checksums.is_plain(value)]
 
     def end_micro_batches(self) -> Sequence[int]:
