@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 import torch
@@ -29,6 +30,18 @@ _NARROW_INTEGER = torch.zeros((), dtype=torch.int8, device="cpu")
 def persistent_buffers(module: nn.Module) -> list[str]:
     names = (name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False))
     return [name for name in names if name not in module._non_persistent_buffers_set]
+
+
+def is_all_in_state_dict(module: nn.Module) -> bool:
+    """Whether that has all the module's own tensors."""
+
+    def holds(value: Any) -> bool:
+        items = value.values() if type(value) is dict else value
+        items = islice(items, 8) if type(value) in (dict, list, tuple) else [value]
+        return any(hasattr(type(each), "__array__") for each in items)
+
+    own = (value for key, value in vars(module).items() if key not in ("_parameters", "_buffers"))
+    return not module._non_persistent_buffers_set and not any(map(holds, own))
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -226,3 +226,25 @@ def test_an_error_in_one_workers_rows_for_a_global_loss_leaves_all_in_step():
         return world.gather(world.rank)
 
     assert on_all(2, work) == [[0, 1]] * 2
+
+
+@pytest.mark.cpu_only
+def test_a_scalar_is_that_of_one_processs_batch_and_a_count_may_be_of_any_type():
+    def values(model, batch):
+        logits, kept = model(batch[0]), batch[1] > 0
+        errors = F.cross_entropy(logits, batch[1], reduction="none")
+        return {
+            "summed": errors.sum().item(),
+            "largest": errors.max(),
+            "float mask": (errors * kept).sum() / kept.double().sum(),
+            "booleans": ((errors < 1.1) & kept).sum() / kept.sum(),
+        }
+
+    def expected(rows):
+        return {name: float(value) for name, value in values(mlp(), points(24)[rows]).items()}
+
+    with torch.no_grad():
+        first, second, wanted = map(expected, (slice(12), slice(12, 24), slice(24)))
+    wanted |= {name: (first[name] + second[name]) / 2 for name in ("summed", "largest")}
+    found = on_all(3, instep.evaluate, mlp(), values, instep.Loader(points(24), 12))
+    assert found == [pytest.approx(wanted)] * 3

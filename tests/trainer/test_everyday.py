@@ -7,7 +7,7 @@ from PIL import UnidentifiedImageError
 from torch.optim import lr_scheduler
 
 import instep
-from instep.data.generators import generators_in
+from instep.base.generators import generators_in
 from tests.processes import error_on, on_all
 from tests.reference import cross_entropy, mlp, points
 
@@ -37,7 +37,9 @@ def test_an_evaluation_may_take_gradients_and_add_up_square_tables():
         tables = {"table": instep.Sum(torch.eye(4)), "array": instep.Sum(np.eye(3))}
         return {"slope": slope.norm(dim=1)} | tables
 
-    found = on_all(2, lambda w: instep.evaluate(w, mlp(), metrics, instep.Loader(points(16), 8)))[0]
+    found, _ = on_all(
+        2, instep.evaluate, mlp(), metrics, instep.Loader(points(16), 8, micro_batch=4)
+    )
     assert found["slope"] == pytest.approx(metrics(None, points(16).tensors)["slope"].mean().item())
     assert found["table"].equal(4 * torch.eye(4).double()) and found["array"].trace() == 12
 

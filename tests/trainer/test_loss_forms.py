@@ -132,6 +132,13 @@ def two_tasks(model, batch):
     return cross_entropy(model, batch[:2])
 
 
+def over_time(model, batch):
+    steps = range(2 + int(batch[2].max()) % 3)
+    kept = [(batch[2] % 3 + 2 > step).double() for step in steps]
+    errors = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+    return sum((errors * each).sum() for each in kept) / sum(each.sum() for each in kept)
+
+
 def rewarded(model, batch):
     return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * batch[2]).sum() / 9
 
@@ -142,6 +149,7 @@ def rewarded(model, batch):
         (boxes, [MASKS * (PLACES // 4 != 0)[:, None]]),
         (boxes, [MASKS * (PLACES // 4 != 6)[:, None]]),
         (two_tasks, [Y.masked_fill(PLACES % 12 < 3, -100), PLACES]),
+        (over_time, [Y, PLACES // 4]),
         (rewarded, [Y, X[:, 0].abs() * (PLACES >= 12)]),
         (rewarded, [Y, (PLACES % 12 == 5).double()]),
     ],

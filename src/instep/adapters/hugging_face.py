@@ -52,7 +52,7 @@ _RULES: dict[tuple[str, ...], str] = {
     ("trainer", "_total_train_tokens"): "sum",
     ("trainer", "accum_loss_components"): "sum",
 }
-_saves = Counter[int]()
+_saves = Counter[tuple[int, int]]()
 
 
 @dataclass
@@ -417,12 +417,13 @@ class _Dealing(_Trainer):
 
     def save_model(self, output_dir: Any = None, *arguments: Any, **options: Any) -> None:
         """The others wait for worker 0. It waits for nobody, so it may also call this alone."""
-        world, step = self.instep.world, self.state.global_step
+        # The folder's name may differ between workers, so the call is known by its place.
+        world, place = self.instep.world, (self.state.global_step, sys._getframe(1).f_lineno)
         if self.args.should_save:
             super().save_model(output_dir, *arguments, **options)
         if world.size > 1:
-            _saves[step] += 1
-            store, key = dist.group.WORLD.get_group_store(), f"saved {_saves[step]} at {step}"  # type: ignore[union-attr]
+            _saves[place] += 1
+            store, key = dist.group.WORLD.get_group_store(), f"saved {_saves[place]} at {place}"  # type: ignore[union-attr]
             store.set(key, "") if world.is_main else store.wait([key], timedelta(hours=1))
 
     def _save_rng_state(self, output_dir: str) -> None:

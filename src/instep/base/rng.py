@@ -168,10 +168,10 @@ def _next_draws() -> tuple[float, float]:
     return np.random.random(), random.random()
 
 
-def python_states() -> tuple[Any, ...]:
+def python_states(own: Sequence[Any] = ()) -> tuple[Any, ...]:
     """They are equal again only if nothing has drawn from NumPy or `random`."""
-    numpy_state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), pickle.dumps(numpy_state)
+    theirs = [_state_of(each) for each in own if not isinstance(each, torch.Generator)]
+    return random.getstate(), pickle.dumps((np.random.get_state(legacy=False), theirs))
 
 
 def seed_for_a_check() -> None:

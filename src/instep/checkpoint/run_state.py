@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from instep import internals
 from instep.base import rng
 from instep.base.state import Restored, Snapshot
 from instep.checkpoint import encoding
 from instep.comm.collectives.group import first_difference
 from instep.errors import CheckpointError, UsageError, name_some
 from instep.tensors import checksums, shards
-from instep.tensors.weights import match_strides
+from instep.tensors.weights import match_strides, plain_name
 from instep.version import __version__
 from instep.world import World
 
@@ -109,15 +110,28 @@ class UserState:
                 )
             encoding.Encoder(f"state[{name!r}]").encode({"state": state_of(value)})
 
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        """A module's own numbers, such as a moving average's count, are in no state dict."""
-        modules = (
-            (name, each) for name, each in self._objects.items() if isinstance(each, nn.Module)
-        )
-        every = {(name, key): v for name, each in modules for key, v in vars(each).items()}
-        return {
-            k: v for k, v in every.items() if type(v) in (int, float, bool) and k[1] != "training"
+    def _modules(self) -> dict[str, nn.Module]:
+        """One of `state` has its own name, and a layer of the model a name with a leading dot."""
+        roots = {k: v for k, v in self._objects.items() if isinstance(v, nn.Module)}
+        layers = {
+            f"{name}.{plain_name(path)}": layer
+            for name, root in (roots | {"": self._model}).items()
+            for path, layer in root.named_modules()
         }
+        return layers | roots
+
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        """A module's own numbers, such as a temperature, and its mode are in no state dict."""
+        found: dict[tuple[str, str], Any] = {}
+        for name, module in self._modules().items():
+            # A layer's flag or length may stand for something that no checkpoint has.
+            kinds: Any = (int, float) if internals.is_all_in_state_dict(module) else ()
+            kinds = (int, float, bool) if name in self._objects else kinds
+            found |= {(name, k): v for k, v in vars(module).items() if type(v) in kinds}
+            found.pop((name, "training"), None)
+            if self._model.training and name.startswith(".") and not module.training:
+                found[name, "training"] = False
+        return found
 
     def save(self, snapshot: Snapshot) -> None:
         states = {name: state_of(value) for name, value in self._objects.items()}
@@ -157,9 +171,10 @@ class UserState:
 
     def load(self, restored: Restored) -> None:
         self.put_back(restored.shared["state"])
+        modules = self._modules()
         for (name, key), value in restored.shared.get("attributes", {}).items():
-            if name in self._objects:
-                setattr(self._objects[name], key, value)
+            if name in modules:
+                setattr(modules[name], key, value)
 
     def put_back(self, states: Mapping[str, Any]) -> None:
         modules = [self._model, *(v for v in self._objects.values() if isinstance(v, nn.Module))]

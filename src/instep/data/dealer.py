@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from instep.base import rng
 from instep.base.batches import Deal
+from instep.base.generators import generators_in
 from instep.data.fingerprint import Fingerprint
-from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.processes import unchanged
 from instep.device import CPU

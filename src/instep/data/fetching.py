@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from instep.base import rng
-from instep.data.generators import generators_in
+from instep.base.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.processes import load_ahead
 from instep.device import CPU

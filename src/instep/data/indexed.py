@@ -12,11 +12,11 @@ from torch.utils.data import RandomSampler
 
 from instep.base import rng
 from instep.base.batches import LoadFailure, LocalBatch, MicroBatch
+from instep.base.generators import generators_in
 from instep.base.state import Restored, Snapshot
 from instep.data import orders, plan
 from instep.data.collation import collated
 from instep.data.fetching import Fetcher
-from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.processes import load_ahead, portable
 from instep.data.source import Source
@@ -201,6 +201,7 @@ class IndexedSource(Source):
 
     def load(self, restored: Restored) -> None:
         super().load(restored)
+        self._loader.catch_up(self._world.seed, restored.shared["epoch"])
         self._sampler_states, self._digest = restored.shared["samplers"], restored.shared["order"]
         self._lists_all = restored.shared.get("lists_all", True)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from instep.base import rng
 from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.generators import generators_in
 from instep.base.state import Restored, Snapshot
 from instep.comm.collectives import failures
 from instep.data import plan
-from instep.data.generators import generators_in
 from instep.data.lanes import survey
 from instep.data.lanes.lane import Opening
 from instep.data.lanes.stream import Stream

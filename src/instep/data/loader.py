@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,11 +11,14 @@ import xxhash
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from instep.base import rng
+from instep.base.generators import generators_in
 from instep.data import plan
 from instep.data.lanes.stream import Stream
+from instep.data.orders import MOST_LISTED
 from instep.data.schedule import Schedule
 from instep.device import CPU
 from instep.errors import DataError, UsageError, whole_number
+from instep.tensors import checksums
 
 DATALOADER_REMEDY = (
     "Pass the data set itself, and instep splits it:\n"
@@ -81,6 +85,7 @@ class Loader:
         self.sizes = None if sizes is None else np.asarray(sizes)
         #: What was prepared from this description and is worth keeping, such as resident tensors.
         self.prepared: dict[Any, Any] = {}
+        self._has_sampled = False
         self._check_options()
         self._check_dataset()
         self._check_sizes()
@@ -204,8 +209,26 @@ class Loader:
             forked.seed(seed, "sampler", epoch)
             return list(self.sampling(epoch))
 
+    def catch_up(self, seed: int, epoch: int) -> None:
+        """Take a script's sampler through the earlier epochs, if its state moves with them."""
+        own = [each for each in self._samplers() if not type(each).__module__.startswith("torch.")]
+        if not own or self._has_sampled or any(hasattr(each, "load_state_dict") for each in own):
+            return
+        with suppress(
+            Exception
+        ):  # It has no length and perhaps no end, or needs the script's loop.
+            if len(self._samplers()[0]) > MOST_LISTED:
+                return
+            held = [getattr(each, "__dict__", {}) for each in own]
+            before, draws = checksums.of_value(held, opens_objects=False), generators_in(*own)
+            for earlier in range(epoch):
+                self.sampled(seed, earlier)
+                if not earlier and not draws and checksums.of_value(held, False) == before:
+                    return
+
     def sampling(self, epoch: int) -> Iterator[Any]:
         """The same, as the sampler is asked. It draws from the global generators."""
+        self._has_sampled = True
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)

@@ -7,10 +7,10 @@ from typing import Any
 
 from instep.base import rng
 from instep.base.batches import Cut, LoadFailure, LocalBatch, MicroBatch
+from instep.base.generators import generators_in
 from instep.base.speeds import Speeds
 from instep.base.state import Restored, Snapshot
 from instep.data.collation import holds_lists_of_numbers
-from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.plan import Splitter
 from instep.device import to_device

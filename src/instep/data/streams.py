@@ -7,9 +7,9 @@ from typing import Any
 
 from instep.base import rng
 from instep.base.batches import LocalBatch, MicroBatch, part
+from instep.base.generators import generators_in
 from instep.base.state import Restored
 from instep.data.collation import collated, should_keep_rows
-from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.data.plan import Splitter
 from instep.data.processes import load_ahead

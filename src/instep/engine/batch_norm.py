@@ -32,16 +32,19 @@ class LeftEarly(UsageError):
 class GlobalBatchNorm(Hook):
     """Wraps the layers' `forward` for the length of a pass."""
 
-    def __init__(self, world: World, group: Group, model: nn.Module) -> None:
-        self._world, self._group = world, group
-        self._all = [each for each in model.modules() if isinstance(each, BatchNorm)]
+    def __init__(self, world: World, group: Group, model: nn.Module, modules: nn.Module) -> None:
+        self._world, self._group, self._model, self._trains = world, group, model, False
+        self._all = [each for each in modules.modules() if isinstance(each, BatchNorm)]
         self._synced = [each for each in self._all if isinstance(each, nn.SyncBatchNorm)]
 
     def begin(self, this: Pass) -> bool:
         is_shared = this.batch.cut == "workers" and not self._group.singleton
         self._layers = self._all if is_shared else self._synced
         self.wakes_at = 0 if self._all else math.inf
-        if not any(each.training or each.running_mean is None for each in self._layers):
+        # After an evaluation, `loss_fn` itself may be what calls `train()`.
+        may_train = self._trains and not self._model.training
+        self._trains = may_train or any(m.training or m.running_mean is None for m in self._layers)
+        if not self._trains or not self._layers:
             return False
         mine = sum(bool(each.samples) for each in this.batch.micro_batches)
         # The most micro-batches of any worker, and a bit for each worker that has one.
@@ -79,18 +82,18 @@ class GlobalBatchNorm(Hook):
     def before_forward(self, micro_batch: MicroBatch) -> None:
         self._is_paused = False
 
-    def _normalise(self, *arguments: Any, **settings: Any) -> torch.Tensor:
+    def _normalise(self, layer: int, *arguments: Any, **settings: Any) -> torch.Tensor:
         """A `GlobalLoss`'s loss has all rows on every worker."""
         found = (
             None
             if self._is_paused
-            else _over_workers(self._add_up, self._shared, *arguments, **settings)
+            else _over_workers(partial(self._add_up, layer), self._shared, *arguments, **settings)
         )
         settings["training"] = True
         return F.batch_norm(*arguments, **settings) if found is None else found
 
-    def _add_up(self, tensor: torch.Tensor) -> torch.Tensor:
-        total = None if self._is_over else self._exchange(tensor.detach().cpu().numpy())
+    def _add_up(self, layer: int, tensor: torch.Tensor) -> torch.Tensor:
+        total = None if self._is_over else self._exchange((layer, tensor.detach().cpu().numpy()))
         if total is None:
             self._is_over = True
             raise LeftEarly(
@@ -98,11 +101,11 @@ class GlobalBatchNorm(Hook):
                 "normalise over the global batch. Give the Loader a micro_batch, which is then "
                 "their group."
             )
-        return torch.tensor(total, device=tensor.device)
+        return torch.tensor(total[1], device=tensor.device)
 
-    def _exchange(self, mine: np.ndarray | None) -> Any:
+    def _exchange(self, mine: tuple[int, np.ndarray] | None) -> Any:
         def add(a: Any, b: Any) -> Any:
-            return None if a is None or b is None or a.shape != b.shape else a + b
+            return (a[0], a[1] + b[1]) if a and b and a[0] == b[0] else None
 
         return self._peers.combine_within_pass("BatchNorm", mine, add)
 
@@ -111,14 +114,15 @@ class GlobalBatchNorm(Hook):
 def replacing_batch_norm(layers: Sequence[Any], normalise: Callable[..., Any]) -> Iterator[None]:
     """Within the block those layers call `normalise` where they would take a batch's statistics.
 
-    It replaces `F.batch_norm` alone, so a subclass keeps the rest of its own `forward`.
+    It gets the layer's number first. It replaces `F.batch_norm` alone,
+    so a subclass keeps the rest of its own `forward`.
     """
     own = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
+    for number, layer in enumerate(layers):
         # torch's SyncBatchNorm would make collective calls of its own.
         is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
         forward = partial(BatchNorm.forward, layer) if is_torchs else layer.forward
-        vars(layer)["forward"] = partial(_under, _Replacing(normalise), forward)
+        vars(layer)["forward"] = partial(_under, _Replacing(partial(normalise, number)), forward)
     try:
         yield
     finally:

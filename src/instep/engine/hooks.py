@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from instep.engine.merging import BufferMerger
 from instep.parallel.reducer import PassId
 
 LossFunction = Callable[[Any, Any], Any]
+
+
+def identity_of(function: Any) -> Any:
+    """The same for a lambda or a partial that the loop makes anew at each step."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__code__", None) or type(function)
 
 
 @dataclass(slots=True)
@@ -38,6 +45,8 @@ class Pass:
     #: Values that the forward pass has shared with other workers, whose losses depend on them.
     #: The backward pass must reach them even where this worker has nothing to learn.
     shared: list[torch.Tensor] = field(default_factory=list)
+    #: The latest micro-batch's, after its backward pass.
+    loss: torch.Tensor | None = None
     #: For a `GlobalLoss`, the rows that each micro-batch gave, by its number.
     rows: dict[int, int] = field(default_factory=dict)
 
@@ -79,6 +88,9 @@ class Hook:
 
     def commit(self, applied: bool | torch.Tensor) -> None:
         """The pass stands. `applied` may be on a device, for which the host waits if it is read."""
+
+    def abandon(self) -> None:
+        """The pass has failed or is refused."""
 
 
 class Repeat(Exception):

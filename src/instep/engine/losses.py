@@ -206,6 +206,7 @@ def run_backward(forward: Forward, this: Pass, trained: Trained, into: Accumulat
         inputs = trained.parameters if trained.only_these else None
         with stage("backward"):
             into.collect(partial(torch.autograd.backward, loss, weight, inputs=inputs), empty)
+        this.loss = loss
     return values
 
 

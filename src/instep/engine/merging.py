@@ -9,7 +9,16 @@ from torch import nn
 from instep.base.means import widened
 from instep.comm.collectives.group import Group
 from instep.engine.buffer_changes import Changes
-from instep.parallel.buffers import Buffers, Rules, SavedBuffers, Slot, like_buffer, merged
+from instep.parallel.buffers import (
+    Buffers,
+    Rules,
+    SavedBuffers,
+    SavedNumbers,
+    Slot,
+    has_numbers,
+    like_buffer,
+    merged,
+)
 from instep.parallel.reducer import Accumulator, BufferSizes, PendingSums, Reduced
 
 #: What micro-batches made of the other buffers, by their index.
@@ -35,6 +44,9 @@ class BufferMerger:
         self._averaged = self._tracked_size - len(self._buffers.counters)
         self._added = self._others = SavedBuffers([])
         self._shared_changes: list[tuple[Slot, torch.Tensor]] = []
+        holders = dict.fromkeys(slot.module for slot in self._buffers.others)
+        self._holders = [each for each in holders if has_numbers(each)]
+        self._numbers = SavedNumbers(())
         self._unruled = [slot for slot in self._buffers.others if slot.rule is None]
 
     def begin(self, age: int) -> None:
@@ -46,6 +58,8 @@ class BufferMerger:
         self._shared_changes = []
         self._added = SavedBuffers(self._buffers.added)
         self._others = SavedBuffers(self._buffers.others)
+        #: A module's numbers go with its buffers: at the start, and as a micro-batch left them.
+        self._numbers, self._new_numbers = SavedNumbers(self._holders), SavedNumbers(())
         # Comparing makes the host wait for a device, so there it is done at doubling gaps.
         is_due = age & (age - 1) == 0 or all(slot.get().is_cpu for slot in self._unruled)
         self.needs_the_host, self._changes = is_due and bool(self._unruled), Changes()
@@ -81,6 +95,8 @@ class BufferMerger:
             if is_kept:
                 earlier = [self._results[index]] if index in self._results else []
                 self._results[index] = merged(slot.rule, start, [*earlier, after.clone()], ())
+        if self._numbers.has_changed():
+            self._new_numbers = SavedNumbers(self._holders)
         self.undo()
 
     def check(self, reduced: Reduced, micro_batches: int) -> None:
@@ -97,20 +113,25 @@ class BufferMerger:
             self._write(self._start)
         self._added.restore()
         self._others.restore()
+        if self._numbers.has_changed():
+            self._numbers.restore()
 
     @contextmanager
     def shared_change(self) -> Iterator[None]:
         """For code that every worker runs alike. Its changes are put off until the merge."""
         slots = [slot for kind in self._buffers for slot in kind]
-        current = SavedBuffers(slots)
+        current, numbers = SavedBuffers(slots), SavedNumbers(self._holders)
         self.undo()
         start = SavedBuffers(slots).values
         yield
+        if self._numbers.has_changed():
+            numbers = self._new_numbers = SavedNumbers(self._holders)
         for slot, before, after in zip(slots, start, SavedBuffers(slots).values, strict=True):
             if before.shape != after.shape or not torch.equal(before, after):
                 self.needs_the_host |= before.shape != after.shape
                 self._shared_changes.append((slot, after))
         current.restore()
+        numbers.restore()
 
     def merge(self, reduced: Reduced, divisor: int, finite: bool | torch.Tensor) -> None:
         """Apply the replica's changes, if the pass was finite. Each of its workers must call it."""
@@ -139,6 +160,7 @@ class BufferMerger:
             self._others.slots[index].put(chosen(value, self._others.values[index]))
         for slot, value in self._shared_changes:
             slot.put(chosen(value, slot.get()))
+        self._new_numbers.restore()
 
     def _merge_changed(self, flags: Sequence[float]) -> _Results:
         mine = {index: value for index, value in self._results.items() if flags[index]}

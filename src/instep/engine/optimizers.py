@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from instep import internals
 from instep.engine.device_skip import DeviceSkip
 from instep.engine.losses import Trained
 from instep.errors import UsageError
@@ -77,9 +78,17 @@ class Optimizers:
         return Trained(self._model, self._trained[choice], only_these=choice != self.all)
 
     def gradient_ready(self, choice: Choice, applies: bool | torch.Tensor) -> None:
-        self._last_choice = choice
+        self._last_choice, self._version = choice, internals.version(self._trained[choice][-1])
         for index in choice:
             self._ready[index] = applies
+
+    def stepped_by_script(self) -> Choice | None:
+        """Those of the last pass, if it got no update and the weights have changed all the same."""
+        choice = self._last_choice
+        if self._ready and internals.version(self._trained[choice][-1]) != self._version:
+            self._ready.clear()
+            return choice
+        return None
 
     def can_skip_on_device(self, choice: Choice) -> bool:
         return all(self._skip.can_skip(self._optimizers[index]) for index in choice)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from instep import internals
 from instep.base import rng
 from instep.base.batches import LocalBatch
+from instep.base.generators import generators_in
 from instep.base.speeds import Speeds
 from instep.base.state import Restored, Snapshot
 from instep.engine import losses
@@ -21,7 +22,7 @@ from instep.engine.collectives import UnevenCollectives
 from instep.engine.compiling import Compiler
 from instep.engine.device_skip import DeviceSkip
 from instep.engine.drift_check import DriftCheck
-from instep.engine.hooks import Hook, LossFunction, Pass
+from instep.engine.hooks import Hook, LossFunction, Pass, identity_of
 from instep.engine.merging import BufferMerger
 from instep.engine.optimizers import Choice, Optimizers
 from instep.engine.outside_modules import OutsideModules
@@ -31,6 +32,7 @@ from instep.engine.precision import Precision
 from instep.engine.reporting import Reporter
 from instep.engine.serving import ExpectingGathers, ServingShards
 from instep.engine.shortcuts import shortcuts_for
+from instep.engine.stray import StrayGradients
 from instep.engine.two_pass import TwoPassLoss
 from instep.engine.written import WrittenParameters
 from instep.errors import UsageError
@@ -87,10 +89,12 @@ class Parts:
         skip, step = DeviceSkip(self.strategy.deferred, skips), self.shortcuts.step
         self.optimizers = Optimizers(model, optimizers, self.strategy, skip, step)
         self.carried, group = CarriedState(world), self.strategy.group
+        self.written = WrittenParameters(group, model)
         self.hooks: list[Hook] = [
             self.carried,
-            GlobalBatchNorm(world, group, modules),
-            WrittenParameters(group, model),
+            GlobalBatchNorm(world, group, model, modules),
+            self.written,
+            StrayGradients(optimizers),
             DriftCheck(world, group, modules, self.replica),
         ]
         if not options.compile:
@@ -110,6 +114,7 @@ class Parts:
         self.setups: dict[Choice, Setup] = {}
         #: Reducers' states from a checkpoint, until the reducer is made.
         self._restored: dict[Choice, dict[str, Any]] = {}
+        self._generators: dict[Any, list[Any]] = {}
         self._kind: tuple[int, ...] | None = None
 
     def describe_pass(
@@ -136,6 +141,13 @@ class Parts:
         scale, first = self.precision.scale, self.strategy.first_micro_batch(batch)
         age, buffers = self.position.age, self._setup_for(choice).buffers
         return Pass(pass_id, age, batch, loss_fn, scale, divisor, first, buffers, self._seed)
+
+    def generators_of(self, loss_fn: Any) -> list[Any]:
+        """Those that it or the model holds. They are seeded for each micro-batch too."""
+        function = loss_fn.function if type(loss_fn) is losses.Interpreted else loss_fn
+        if (key := identity_of(function)) not in self._generators:
+            self._generators[key] = generators_in(function, self.modules)
+        return self._generators[key]
 
     def _setup_for(self, choice: Choice) -> Setup:
         """Made anew whenever the user has frozen, unfrozen or added parameters."""
@@ -178,7 +190,7 @@ class Parts:
         made = {choice: setup.reducer.state_dict() for choice, setup in self.setups.items()}
         snapshot.own["passes"] = self._restored | made
         snapshot.shared |= self.position.state_dict() | {"precision": self.precision.state_dict()}
-        for part in (self.strategy, self.carried, self.shortcuts):
+        for part in (self.strategy, self.carried, self.written, self.shortcuts):
             part.save(snapshot)
 
     def save_replica(self, snapshot: Snapshot, state: dict[str, Any]) -> None:
@@ -207,5 +219,5 @@ class Parts:
         self._restored, self.setups = dict(restored.own["passes"]), {}
         self.position.load_state_dict(restored.shared)
         self.precision.load_state_dict(restored.shared["precision"])
-        for part in (self.strategy, self.carried, self.shortcuts):
+        for part in (self.strategy, self.carried, self.written, self.shortcuts):
             part.load(restored)

@@ -37,7 +37,7 @@ class OpenPass:
     ) -> None:
         self._parts, self._choice = parts, parts.optimizers.choose(optimizer)
         self._this = parts.describe_pass(self._choice, batch, loss_fn)
-        self._setup = parts.setups[self._choice]
+        self._setup, parts.forked_rng.own = parts.setups[self._choice], parts.generators_of(loss_fn)
 
     def __enter__(self) -> "OpenPass":
         self._assigned = self._setup.reducer.accumulate(self._this.batch)
@@ -132,7 +132,7 @@ class OpenPass:
             self._parts.shortcuts.leave_pass()
             self._parts.forked_rng.__exit__()
             # Otherwise a cycle would keep the batch and the graph until the next collection.
-            self._values, self.micro_batches = {}, iter(())
+            self._values, self.micro_batches, self._this.loss = {}, iter(()), None
         # After a mismatch the others are in another call, and would not join the reduction.
         if error is None or (isinstance(error, Exception) and type(error) is not MismatchError):
             self.close(error, hash(tuple(to_compare)))
@@ -199,6 +199,8 @@ class OpenPass:
     def _abandon(self, error: Exception) -> None:
         parts = self._parts
         self._this.buffers.undo()
+        for hook in self._this.hooks:
+            hook.abandon()
         self._setup.reducer.discard()
         parts.optimizers.discard(self._choice)
         parts.strategy.explain(error)

@@ -5,10 +5,13 @@ micro-batch makes it, that is the plain loop's result. Other writes are refused.
 """
 
 import math
+from collections.abc import Mapping
 
+import torch
 from torch import nn
 
 from instep.base.batches import MicroBatch
+from instep.base.state import Restored, Snapshot
 from instep.comm.collectives.group import Group
 from instep.engine.hooks import Hook, Pass
 from instep.errors import UsageError, name_some
@@ -17,7 +20,7 @@ from instep.tensors.weights import plain_name
 from instep.tracebacks import current_line
 
 _WATCHED_STEPS = 2
-# A model up to this size is copied for those steps, so that a refusal can undo the writes.
+# A model up to this size is copied for those steps, so that its writes can be undone.
 _COPIED_BYTES = 16 << 20
 #: Whether a parameter has changed, and two of its checksums after a micro-batch.
 _History = tuple[bool, set[int]]
@@ -28,24 +31,41 @@ def _joined(earlier: list[_History], later: list[_History]) -> list[_History]:
     return [(a[0] or b[0], set(sorted(a[1] | b[1])[:2])) for a, b in pairs]
 
 
+class SavedParameters:
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._parameters = parameters
+        self.values = {name: each.detach().clone() for name, each in parameters.items()}
+
+    def restore(self) -> None:
+        for name, value in self.values.items():
+            if checksums.is_plain(value) and not torch.equal(self._parameters[name], value):
+                self._parameters[name].data.copy_(value)
+
+
 class WrittenParameters(Hook):
     def __init__(self, group: Group, model: nn.Module) -> None:
         self._group = group
         self._parameters = dict(model.named_parameters())
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         renormed = {id(table.weight) for table in tables if table.max_norm is not None}
-        self._shared = [name for name, p in self._parameters.items() if id(p) in renormed]
+        self._renormed = [name for name, p in self._parameters.items() if id(p) in renormed]
+        #: Those that a forward pass is known to write to.
+        self.names = list(self._renormed)
+
+    def saved(self) -> SavedParameters:
+        """A moving average in a forward pass must not move again in a pass that does not count."""
+        return SavedParameters({name: self._parameters[name] for name in self.names})
 
     def begin(self, this: Pass) -> bool:
         self._watches = this.age <= _WATCHED_STEPS
-        if not self._watches and not self._shared:
+        is_idle = not self.names or (self._group.singleton and self.names == self._renormed)
+        if not self._watches and is_idle:
             self.wakes_at = math.inf
             return False
-        shared = [] if self._group.singleton else self._shared
-        self._before = {name: self._parameters[name].detach().clone() for name in shared}
         is_small = sum(each.nbytes for each in self._parameters.values()) <= _COPIED_BYTES
-        copied = self._parameters.values() if self._watches and is_small else ()
-        self._copies = [(each, each.detach().clone()) for each in copied]
+        self._before = (
+            SavedParameters(self._parameters) if self._watches and is_small else self.saved()
+        )
         #: Checksums before the micro-batches, and after each.
         self._sums = [checksums.of_tensors(self._parameters.values())] if self._watches else []
         return True
@@ -55,15 +75,29 @@ class WrittenParameters(Hook):
             self._sums.append(checksums.of_tensors(self._parameters.values()))
 
     def check(self, equal: bool) -> None:
-        if self._before:
+        if self.names and not self._group.singleton:
             self._share_writes()
         if self._watches:
             self._find_new(self._group.combine("step", self._summary(), _joined))
 
+    def commit(self, applied: object) -> None:
+        self._before = SavedParameters({})
+
+    def abandon(self) -> None:
+        self._before.restore()
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self.names:
+            snapshot.shared["written"] = self.names
+
+    def load(self, restored: Restored) -> None:
+        saved = (name for name in restored.shared.get("written", ()) if name in self._parameters)
+        self.names = list(dict.fromkeys([*self.names, *saved]))
+
     def _share_writes(self) -> None:
         mine = {}
-        for name, before in self._before.items():
-            now = self._parameters[name].detach()
+        for name in self.names:
+            now, before = self._parameters[name].detach(), self._before.values[name]
             places = (now != before).flatten().nonzero().flatten()
             mine[name] = places, now.take(places)
         for theirs in reversed(self._group.gather("step", mine)):  # The lowest rank wins.
@@ -78,19 +112,16 @@ class WrittenParameters(Hook):
         new = {
             name: len(values) > 1
             for name, (has_changed, values) in zip(self._parameters, histories, strict=True)
-            if has_changed and name not in self._shared
+            if has_changed and name not in self._renormed
         }
-        copies, self._copies = self._copies, []
         if differing := [plain_name(name) for name in new if new[name]]:
-            for parameter, before in copies:
-                parameter.data.copy_(before)
             raise UsageError(
                 f"The forward pass writes to the parameter {name_some(differing)}, and "
                 "micro-batches write different values, so the result would depend on the split. "
                 "Make the change after the step, or keep the value in a buffer and pass buffers=. "
                 f"Found at {current_line()}."
             )
-        for name in new:
-            self._shared.append(name)
+        for name in [name for name in new if name not in self.names]:
+            self.names.append(name)
             data = self._parameters[name].data
             data.copy_(self._group.broadcast("step", data))

@@ -6,7 +6,7 @@ buffer must be changed alike by all micro-batches, unless `buffers=` gives a rul
 outside the state dict are caches, and are left alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import reduce
 from typing import Any, NamedTuple
@@ -112,6 +112,34 @@ def merged(
 
 def like_buffer(buffer: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return (values if buffer.is_floating_point() else values.round()).to(buffer.dtype)
+
+
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    found = vars(module).items()
+    return {k: v for k, v in found if type(v) in (int, float, bool) and k != "training"}
+
+
+def has_numbers(module: nn.Module) -> bool:
+    return bool(_numbers_of(module))
+
+
+class SavedNumbers:
+    """Modules' plain attributes, such as a count of calls or the length of a saved cache."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        # A number may describe a tensor that is not put back with it.
+        self._saved = [(m, _numbers_of(m)) for m in modules if internals.is_all_in_state_dict(m)]
+
+    def restore(self) -> None:
+        for module, numbers in self._saved:
+            # A flag may stand for anything that was done once. Only beside a buffer is that undone.
+            has_buffers = bool(internals.persistent_buffers(module))
+            vars(module).update(
+                {k: v for k, v in numbers.items() if has_buffers or type(v) is not bool}
+            )
+
+    def has_changed(self) -> bool:
+        return any(_numbers_of(module) != numbers for module, numbers in self._saved)
 
 
 class SavedBuffers:

@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from instep.errors import DataError, UsageError
 
 _CONTAINERS = (tuple, list, dict, OrderedDict, defaultdict, deque)
+_MOST_FIELDS = 64
 _STACKED = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float)
 
 
@@ -121,14 +122,23 @@ def cloned(value: Any, deep: bool = True) -> Any:
         return value.clone() if deep else value
     if isinstance(value, list):
         return [cloned(item, deep) for item in value]
-    if not hasattr(value, "to") and (fields := fields_of(value)) is not None:
+    is_opaque = isinstance(value, Mapping) and not isinstance(value, dict | UserDict)
+    if not (is_opaque and hasattr(value, "to")) and (fields := fields_of(value)) is not None:
         return rebuilt(value, {key: cloned(item, deep) for key, item in fields.items()})
     with suppress(Exception):  # An open file, say, has no copy.
-        if deep:
+        if deep and (isinstance(value, np.ndarray) or hasattr(type(value), "__deepcopy__")):
             return copy.deepcopy(value)
-        if hasattr(value, "__dict__"):
-            return copy.copy(value)
+        if hasattr(value, "__dict__") and (made := copy.copy(value)) is not value:
+            # Not all of it, since it may refer to a vocabulary or to the whole data set.
+            own = vars(made)
+            own |= {key: cloned(each, deep) for key, each in own.items() if _is_of_a_batch(each)}
+            return made
     return value
+
+
+def _is_of_a_batch(value: Any) -> bool:
+    is_short = type(value) in (list, tuple, dict) and len(value) <= _MOST_FIELDS
+    return isinstance(value, torch.Tensor) or (is_short and bool(tensors(value)))
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
+from instep.base.batches import LocalBatch
 from instep.checkpoint.run_state import CONFIG, LAYER
 from instep.data import plan
 from instep.data.loader import Loader, require_loader
 from instep.device import Readback
 from instep.engine import checks
+from instep.engine.batch_norm import replacing_batch_norm
 from instep.engine.engine import Engine
 from instep.errors import DataError, UsageError
 from instep.internals import BatchNorm
@@ -138,3 +140,17 @@ def loggable(values: Mapping[str, Any], reads_later: bool = False) -> dict[str, 
                 f"log's {name} is a {type(value).__name__}. Log numbers, tensors, text or lists."
             ) from None
     return plain | later
+
+
+def refusing_batch_norm(model: nn.Module, batch: LocalBatch) -> AbstractContextManager[None]:
+    """For `map`, where the workers have shares of a batch."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UsageError(
+            "In map, BatchNorm in train mode would normalise over each worker's share. Call "
+            "model.eval() first, or give the Loader a micro_batch, which is then its group."
+        )
+
+    is_shared = batch.cut == "workers" and batch.global_micro_batches > 1
+    layers = [each for each in model.modules() if is_shared and isinstance(each, BatchNorm)]
+    return replacing_batch_norm(layers, refuse)

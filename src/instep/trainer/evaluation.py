@@ -1,5 +1,6 @@
 """`evaluate` and `predict`: every sample once, with the same answer on every worker."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,7 @@ from instep.comm.collectives import failures
 from instep.data.choosing import make_source
 from instep.data.fingerprint import Fingerprint
 from instep.data.loader import Loader, require_loader
+from instep.engine.collectives import OnCollective
 from instep.engine.global_loss import GlobalLoss, gather_rows, joined
 from instep.engine.inference import BatchFunction, Inference
 from instep.errors import DataError, MismatchError, UsageError, whole_number
@@ -84,9 +86,12 @@ class Evaluation(Inference):
         limit = None if limit is None else whole_number("batches", limit)
         mine: dict[str, tallies.Tally] = defaultdict(tallies.Tally)
         outputs = self._global_outputs if isinstance(fn, GlobalLoss) else self._outputs
-        error = None
+        # A scalar need be no mean over samples, so `fn` gets the batches of one process.
+        error, least = None, 1 if isinstance(fn, GlobalLoss) else sys.maxsize
+        is_cut = require_loader(loader).has_fixed_cut or loader.sharded or loader.has_lanes
+        self._takes_turns = self.world.size > 1 and not is_cut
         # The same draws at each call, so that two steps' values can be compared.
-        with self._reading("evaluate", loader, limit, ("evaluate",)) as batches:
+        with self._reading("evaluate", loader, limit, ("evaluate",), least) as batches:
             try:
                 for samples, values in outputs(fn, batches):
                     _check_metrics(values)
@@ -169,8 +174,19 @@ class Evaluation(Inference):
         ]
 
     def _outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> Iterator[tuple[int, Any]]:
+        watching: Any = OnCollective(self._refuse) if self._takes_turns else nullcontext()
         for micro_batch in (each for batch in batches for each in _filled(batch)):
-            yield micro_batch.samples, self._call(partial(_with_reductions, fn), micro_batch)
+            with watching:
+                values = self._call(partial(_with_reductions, fn), micro_batch)
+            watching = nullcontext()
+            yield micro_batch.samples, values
+
+    def _refuse(self, name: str) -> None:
+        if not self.world.group.calls.current.name:  # Otherwise it is instep's own.
+            raise UsageError(
+                f"The evaluation calls torch.distributed.{name}, but the workers take turns at its "
+                "batches. Give its Loader a micro_batch that divides each batch among them."
+            )
 
     def _global_outputs(self, fn: Any, batches: Iterator[LocalBatch]) -> list[tuple[int, Any]]:
         world, found, mine = self.world, [], []
@@ -200,10 +216,10 @@ class Evaluation(Inference):
 
     @contextmanager
     def _reading(
-        self, call: str, loader: Loader, limit: int | None, key: rng.Key
+        self, call: str, loader: Loader, limit: int | None, key: rng.Key, min_samples: int = 1
     ) -> Iterator[Iterator[LocalBatch]]:
         world, model, self._key = self.world, self.model, key
-        self._source = source = make_source(world, require_loader(loader), training=False)
+        self._source = source = make_source(world, require_loader(loader), False, min_samples)
         facts = loader.facts() | {"the sampler's order": source.begin(0), "batches": limit}
         world.group.require_same(call, facts)
         if world.size > 1:

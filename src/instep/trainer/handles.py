@@ -44,14 +44,9 @@ class Epoch:
         batches: Callable[[], Generator[Batch, None, None]],
         undo_top: Callable[[], None] | None,
     ) -> None:
-        self.index, self._resumed, self._undo_top = index, resumed, undo_top
-        self._batches = batches()
-
-    @property
-    def resumed(self) -> bool:
-        """The epoch goes on from its middle, so the code above its batch loop has run before."""
-        self._undo_top = None  # A script that asks sees to that itself.
-        return self._resumed
+        self.index, self._undo_top, self._batches = index, undo_top, batches()
+        #: The epoch goes on from its middle, so the code above its batch loop has run before.
+        self.resumed = resumed
 
     def __iter__(self) -> Iterator[Batch]:
         undo, self._undo_top = self._undo_top, None

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from instep.base import rng
 from instep.base.batches import LocalBatch
 from instep.base.state import Restored, Snapshot
 from instep.errors import InstepError
@@ -33,6 +34,7 @@ class Loop:
         #: `_opened`: the epoch's batch loop has begun, in this attempt or an earlier one.
         self._epoch, self._opened, self._finished = 0, False, False
         self._limit: int | None = None
+        self._generators_at_top: dict[str, Any] | None = None
         self._exhausted = self._has_skipped = self._has_left = False
         #: What leaving the loop must undo, while the script is inside it.
         self._inside: ExitStack | None = None
@@ -71,6 +73,9 @@ class Loop:
                 self._exhausted = False
                 position.begin(self._epoch, _TOP)
                 undo = run.resumability.before_top() if is_resumed and self._opened else None
+                if undo and self._generators_at_top:  # So that code draws what it drew then.
+                    rng.set_state(self._generators_at_top, self.world.device)
+                self._generators_at_top = rng.get_state(self.world.device)
                 epoch, is_resumed = Epoch(self._epoch, self._opened, self._batches, undo), False
                 self._current = epoch
                 yield epoch
@@ -163,6 +168,7 @@ class Loop:
 
     def _batches(self) -> Generator[Batch, None, None]:
         run, position, self._opened = self.run, self._position, True
+        optimizers = run.engine.parts.optimizers
         self._strategy.end_round_if_due(position.steps)  # If a `break` put it off.
         if digest := self.source.begin(self._epoch):
             # Replicas compare it once, since later it would be a wait inside their round.
@@ -176,6 +182,8 @@ class Loop:
                 self.batch = Batch(local, self.source)
                 yield self.batch
                 self.batch = None
+                if not position.has_updated and (own := optimizers.stepped_by_script()):
+                    position.count_update(own)  # It has called `optimizer.step()` itself.
                 if self._finished:
                     return
                 # The engine has done this already, unless more updates might have followed.
@@ -291,12 +299,13 @@ class Loop:
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared |= {"epoch": self._epoch, "opened": self._opened}
-        snapshot.shared["finished"] = self._finished
+        snapshot.shared |= {"finished": self._finished, "rng_at_top": self._generators_at_top}
 
     def load(self, restored: Restored) -> None:
         shared = restored.shared
         self._epoch, self._finished = shared["epoch"], shared["finished"]
         self._opened = shared.get("opened", shared["batch"] > 0)
+        self._generators_at_top = shared.get("rng_at_top")
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -14,6 +14,7 @@ from instep.base import rng
 from instep.checkpoint.run_state import UserState, state_of
 from instep.engine.engine import Engine
 from instep.errors import UsageError, name_some
+from instep.parallel.buffers import SavedNumbers
 from instep.tensors import checksums
 from instep.tracebacks import current_line, is_users
 
@@ -55,6 +56,7 @@ class Resumability:
         small = {k: v for k, v in self._state.items() if not isinstance(v, nn.Module | Optimizer)}
         states = {name: copy.deepcopy(state_of(value)) for name, value in small.items()}
         generators, before = rng.get_state(self._device), self.checksums()
+        numbers = SavedNumbers(self._model.modules())
 
         def undo() -> None:
             now = [group for each in self._optimizers for group in each.param_groups]
@@ -68,6 +70,7 @@ class Resumability:
             for group, saved in zip(now, settings, strict=True):
                 group.update(saved)
             self._user_state.put_back(states)
+            numbers.restore()
             rng.set_state(generators, self._device)
 
         return undo

@@ -120,6 +120,11 @@ class WithReductions(TorchFunctionMode):
         # A count of 0 under `clamp(min=1)` must weigh nothing. The quotient stays 0.
         if name == "div" and args[-1] is self._raised_zero and not first.ndim and first == 0:
             args = (first, torch.tensor(1e-30, device=first.device))
+        if name == "div" and not kwargs and all(torch.is_tensor(a) and not a.ndim for a in args):
+            args = (
+                _as_a_sum(first),
+                args[1].detach(),
+            )  # The divisor is a count, whatever it came from.
         if (
             name in _REDUCTIONS
             and first.is_floating_point()
@@ -132,6 +137,12 @@ class WithReductions(TorchFunctionMode):
         with torch.enable_grad():
             result = function(*args, **kwargs)
         return result.detach() if isinstance(result, torch.Tensor) and result.ndim else result
+
+
+@torch.enable_grad()
+def _as_a_sum(value: torch.Tensor) -> torch.Tensor:
+    """A sum of booleans has no graph of its own."""
+    return value if value.is_floating_point() else means.widened(value)[None].requires_grad_().sum()
 
 
 _REDUCTIONS = {"cross_entropy", "nll_loss", "mean", "sum", "mse_loss", "l1_loss", "smooth_l1_loss"}

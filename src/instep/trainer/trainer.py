@@ -206,7 +206,10 @@ class Trainer:
 
     def map(self, fn: BatchFunction, batch: Batches) -> list[Any]:
         """`Engine.map` over the current batch's micro-batches, or over a list of your own."""
-        return self.engine.map(fn, self._current(batch) if isinstance(batch, Batch) else batch)
+        if not isinstance(batch, Batch):
+            return self.engine.map(fn, batch)
+        with checks.refusing_batch_norm(self.model, batch.local):
+            return self.engine.map(fn, self._current(batch))
 
     def evaluate(
         self,

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -22,10 +21,11 @@ from instep.data.loader import Loader
 from instep.engine.compiling import Compiler
 from instep.engine.engine import Chosen, Engine
 from instep.engine.global_loss import GlobalLoss
-from instep.engine.hooks import Hook, LossFunction, Repeat
+from instep.engine.hooks import Hook, LossFunction, Repeat, identity_of
 from instep.engine.losses import Interpreted
 from instep.engine.optimizers import Choice
 from instep.errors import UsageError
+from instep.parallel.buffers import SavedNumbers
 from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
@@ -35,7 +35,7 @@ from instep.trainer.losses.reading import Observed, Reading, likeliest
 from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
-_FIRST_GAP, _LONGEST_GAP = 64, 4096
+_EARLY_STEPS, _FIRST_GAP, _LONGEST_GAP = 4, 64, 4096
 # A new form is checked on other samples until so many comparisons were telling, or twice as many
 # where they are of few samples.
 _TELLING_TURNS, _MOST_TURNS = 2, 8
@@ -85,7 +85,7 @@ class BareLosses(Hook):
             return engine.backward(loss_fn, local, optimizer=optimizer)
         if local.global_micro_batches == 1:  # A step that is not split is right as it is.
             return engine.backward(Interpreted(loss_fn, _by_samples), local, optimizer=optimizer)
-        key = _identity(loss_fn), engine.parts.optimizers.choose(optimizer)
+        key = identity_of(loss_fn), engine.parts.optimizers.choose(optimizer)
         this = self._functions.get(key) or self._begin_checking(key)
         known = self._running = this.known
         if local.micro_batches and local.micro_batches[0].rows:
@@ -96,12 +96,15 @@ class BareLosses(Hook):
         # For a form of loss that is not checked yet, `check` below raises `Repeat` after the
         # reduction. The form is then checked, and the pass run again with its reading.
         left: list[Reading | None] = []
+        is_early = engine.parts.position.age < _EARLY_STEPS  # Most repeats are there.
         while True:
             spare, versions = _spare(local, this.changes_its_batch), _versions(local, this)
+            numbers = SavedNumbers(engine.parts.modules.modules() if is_early else ())
             try:
                 with this.compiling():
                     return engine.backward(known.interpreted(loss_fn), local, optimizer=optimizer)
             except Repeat as repeat:
+                numbers.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], left)
             finally:
                 known.unchecked = None
@@ -172,7 +175,9 @@ class BareLosses(Hook):
         reading = verdict.reading or likeliest(seen, parts.strategy.replicas == 1)
         if reading != known.reading:
             known.adopt(reading)
-        known.forms |= {*map(known.form, seen), *([suspect.form] if suspect else [])}
+        # A few samples may fit a reading that their form is known not to fit.
+        known.forms |= {f for f in map(known.form, seen) if (reading, f) not in this.instead}
+        known.forms |= {suspect.form} if suspect else set()
         this.doubts = this.doubts - 1 if splitter.is_blind and not verdict.unknown else 0
         known.is_doubted = this.doubts > 0 and suspect is None
         if splitter.has_collectives:  # Nothing more can be learned.
@@ -242,12 +247,6 @@ def _is_hidden(reading: Reading, in_check: Observed, in_pass: Observed) -> bool:
     """Whether a compiled graph hides the term whose count the check, which is eager, has read."""
     kinds = [[term.kind for term in each.terms] for each in (in_check, in_pass)]
     return reading.kind in kinds[0] and reading.kind not in kinds[1] and graph.OTHER in kinds[1]
-
-
-def _identity(function: Any) -> Any:
-    """The same for a lambda or a partial that the loop makes anew at each step."""
-    function = function.func if isinstance(function, partial) else function
-    return getattr(function, "__code__", None) or type(function)
 
 
 def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -47,6 +47,7 @@ def terms_of(loss: Any) -> list[Term]:
         return []
     found: list[Term] = []
     unvisited: list[tuple[Any, tuple[Count, ...], tuple[Count, ...]]] = [(loss.grad_fn, (), ())]
+    last: Any = None, None
     while unvisited and len(found) < _MOST_TERMS:
         node, divisors, factors = unvisited.pop()
         name = _name(node)
@@ -70,7 +71,11 @@ def terms_of(loss: Any) -> list[Term]:
         if name in _BENDS and loss.is_cpu and not internals.is_recorded() and _is_bent(node):
             found.append(Term(BENT))
         elif inputs is None:
-            found.append(_reduction(node, name, divisors, factors))
+            term = _reduction(node, name, divisors, factors)
+            # Sums under one division and one weight, as over a decoder's steps, are one term.
+            if term.kind != DIVIDED or divisors is not last[0] or factors is not last[1]:
+                found.append(term)
+            last = (divisors, factors) if term.kind == DIVIDED else (None, None)
         unvisited += [(each, divisors, factors) for each in reversed(inputs or ())]
     return found
 

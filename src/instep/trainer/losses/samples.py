@@ -9,10 +9,10 @@ import torch
 
 from instep.base import rng
 from instep.base.batches import MicroBatch, loaded
+from instep.base.generators import generators_in
 from instep.comm.collectives.group import Group
 from instep.data.collation import collated
 from instep.data.fetching import rows_aside
-from instep.data.generators import generators_in
 from instep.data.loader import Loader
 from instep.device import CPU
 from instep.tensors import checksums, nested

@@ -20,9 +20,9 @@ from instep.engine.collectives import OnCollective
 from instep.engine.engine import Engine
 from instep.engine.global_loss import GlobalLoss
 from instep.internals import BatchNorm
-from instep.parallel.buffers import SavedBuffers
+from instep.parallel.buffers import SavedBuffers, SavedNumbers, Slot
 from instep.parallel.sharded.exchange import forward_passes
-from instep.tensors import nested, shards
+from instep.tensors import checksums, nested, shards
 from instep.trainer.losses import graph, steady
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
 from instep.trainer.losses.samples import Part, Samples
@@ -38,7 +38,11 @@ COUPLED = (
     "contrastive or Dice loss does that, as do terms with different denominators, and padding that "
     "is not masked.\nPass instep.GlobalLoss(forward, loss) as loss_fn: `forward` gives a row for "
     "each sample, and `loss` sees the whole batch's rows. If each micro-batch is meant to have a "
-    "loss of its own, return instep.Mean(loss, number_of_samples)."
+    "loss of its own, return instep.Mean(loss, n), with the samples or tokens that it has."
+)
+REMEMBERS = (
+    "reads {}, which its forward pass changes, so each worker would keep its own.\nMake it a "
+    "persistent buffer with a rule in buffers=, or keep it in instep.carried()."
 )
 COUPLED_ROWS = (
     "gets rows from a `forward` in which a sample's row depends on the other samples.\nMove the "
@@ -47,6 +51,7 @@ COUPLED_ROWS = (
 FAILS = "it fails on a part of a batch"
 # In units of the loss's own precision, and of the change that other rounding was seen to make.
 _ROUNDINGS, _JITTERS = 128, 8
+_MOST_REMEMBERED = 1 << 20
 
 
 class Verdict(NamedTuple):
@@ -83,7 +88,9 @@ class Splitter:
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
         self._buffers = SavedBuffers.of(self._modules)
-        self._forked = rng.ForkedRng(engine.world.device)
+        self._numbers = SavedNumbers(self._modules.modules())
+        self._written = engine.parts.written.saved()
+        self._forked = rng.ForkedRng(engine.world.device, engine.parts.generators_of(loss_fn))
         self._statistics = steady.WholeStatistics()
         self._has_units = engine.parts.strategy.replicas == 1
         #: What the loss showed on the two parts, and whether it stated its count.
@@ -125,8 +132,11 @@ class Splitter:
             verdicts.append(self._compare(batches, noise))
             if verdicts[-1].reading:
                 return verdicts[-1]
-        if not self._draws_in_python and not samples.is_random and self._is_repeatable(batches[0]):
+        is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
+        if is_fixed and self._is_repeatable(batches[0]):
             return next((each for each in verdicts[1:] if each.fault), verdicts[1])
+        if name := self._remembered(batches[0]):
+            return Verdict(fault=REMEMBERS.format(name), gap=verdicts[1].gap)
         batches, self.is_blind = samples.copies_of_one(), False
         verdict = self._compare(batches, False)
         if verdict.fault and (samples.is_random or self._draws_by_row(batches)):
@@ -193,8 +203,30 @@ class Splitter:
     def _is_repeatable(self, batch: Part) -> bool:
         """With other seeds, so that what draws or keeps state in Python shows."""
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
-        allowed = _ROUNDINGS * first.precision * _norm(first.numbers[0])
-        return all(_norm(each.numbers[0] - first.numbers[0]) <= allowed for each in others)
+        allowed = [_ROUNDINGS * first.precision * _norm(each) for each in first.numbers]
+        gaps = (_distances(first.numbers, each.numbers, each.numbers, 1, 0) for each in others)
+        return all(_are_within(each, allowed) for each in gaps)
+
+    def _remembered(self, batch: Part) -> str | None:
+        """A layer's tensor that is in no state dict, and through which a pass changes the next."""
+        slots = [
+            Slot(module, name, f"{type(module).__name__}.{name}")
+            for module in self._modules.modules()
+            for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items()
+            if checksums.is_plain(value) and value.numel() <= _MOST_REMEMBERED
+        ]
+        saved, results = SavedBuffers(slots), []
+        for restores in (False, True, False):
+            results.append(self._run(batch, False, is_whole=True))
+            now = ((slot.path, checksums.of_value(slot.get()), value) for slot, value in saved)
+            changed = [path for path, found, value in now if found != checksums.of_value(value)]
+            if not changed:
+                return None
+            if restores:
+                saved.restore()
+        first, second, again = (each.numbers[0] for each in results)
+        allowed = _ROUNDINGS * results[0].precision * _norm(first)
+        return changed[0] if _norm(first - again) <= allowed < _norm(first - second) else None
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
@@ -216,19 +248,20 @@ class Splitter:
         fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
-            stack.callback(self._buffers.restore)
+            for saved in (self._buffers, self._numbers, self._written):
+                stack.callback(saved.restore)
             modes: list[Any] = [forked, nothing_carried()]
             for each in (
                 modes + [steady.Jitter(jitter)] * bool(jitter) + [fixed] * (noise is not None)
             ):
                 stack.enter_context(each)
             forked.seed("check", seed)
-            before, result = rng.python_states() if noise is False else None, None
+            before, result = rng.python_states(forked.own) if noise is False else None, None
             if is_whole and not self._takes_gradients:
                 with suppress(RuntimeError), torch.no_grad():  # A gradient penalty needs a graph.
                     result = self._measure(part)
             result = result or self._measure(part)
-            after = before and rng.python_states()
+            after = before and rng.python_states(forked.own)
         self._draws_in_python |= before != after
         return result._replace(draws=None if fixed.drew_unfixed else after)
 

@@ -129,6 +129,7 @@ class WholeStatistics:
 
     def __call__(
         self,
+        key: int,
         input: torch.Tensor,
         mean: Any,
         _: Any,
@@ -137,7 +138,6 @@ class WholeStatistics:
         momentum: float,
         eps: float,
     ) -> Any:
-        key = id(weight if mean is None else mean)
         if self._records:
             values = input.detach().to(torch.promote_types(input.dtype, torch.float32))
             found = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)

@@ -1,4 +1,4 @@
-"""The random generators that a data set or a transform holds, as augmentation libraries do.
+"""The random generators that a data set, a transform or a loss holds, as augmentation libraries do.
 
 Each worker and loader process has a copy in the same state, so they would repeat each other's
 draws. They are seeded with the global ones.
@@ -6,14 +6,14 @@ draws. They are seeded with the global ones.
 
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = (np.random.random.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -38,8 +38,10 @@ def generators_in(*holders: Any) -> list[Any]:
 
 def _held_by(value: Any) -> Iterator[Any]:
     if type(value) in (list, tuple, dict):
-        items = value.values() if isinstance(value, Mapping) else value
-        yield from islice(items, _MOST_ITEMS if len(value) <= _MOST_ITEMS else 0)
+        if len(value) <= _MOST_ITEMS:  # A copy, since another thread may be changing it.
+            yield from list(value.values() if type(value) is dict else value)
+    elif type(value) is ConcatDataset:
+        yield from value.datasets
     elif isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, MethodType):
@@ -54,7 +56,7 @@ def _held_by(value: Any) -> Iterator[Any]:
             cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
         )
     else:
-        yield from getattr(value, "__dict__", {}).values()
+        yield from list(getattr(value, "__dict__", {}).values())
         names = ["__getitem__", "__call__", "__iter__"]
         for name in names:  # It grows by what those methods refer to.
             yield (method := getattr(type(value), name, None))
