@@ -29,7 +29,11 @@ def test_a_released_run_resumes_to_the_releases_own_result(mode, workers, capfd)
     assert "resuming at step 4 " in capfd.readouterr().err
     unbroken = FIXTURES / mode / "unbroken"
     assert_close([torch.load("run/model.pt")], torch.load(unbroken / "model.pt"))
-    assert rows("run") == [pytest.approx(row, abs=1e-9) for row in rows(unbroken)]
+    for found, row in zip(rows("run"), rows(unbroken), strict=True):
+        assert found.keys() == row.keys()
+        # Outside exact mode that release's evaluation drew for each worker's share.
+        kept = [key for key in row if mode == "exact" or not key.startswith("eval/")]
+        assert [found[key] for key in kept] == pytest.approx([row[key] for key in kept], abs=1e-9)
     assert summary("run")["samples"] == 99
 
 

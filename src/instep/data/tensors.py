@@ -65,13 +65,13 @@ class TensorSource(IndexedSource):
             rows = (rows if subset is None else subset[rows]).to(like[0].device)
         # Small batches are indexed many steps at a time, as the call costs more than the copy.
         row_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in like)
-        steps = min(
-            _BLOCK_STEPS, _BLOCK_BYTES // max(1, row_bytes * self._bounds[len(self._bounds) > 1])
-        )
+        first = self._bounds[len(self._bounds) > 1]
+        steps = min(_BLOCK_STEPS, _BLOCK_BYTES // max(1, row_bytes * first))
         # A micro-batch's alignment in memory can change a kernel's bits. Exact mode gives each its
         # own allocation, and otherwise a resume starts at the same block as the first time.
         # A deal that follows the workers' speeds must not be made long ahead either.
-        is_dealt_anew = self._split.speeds and self._loader.has_fixed_cut
+        cut = self._split
+        is_dealt_anew = cut.speeds and cut.micro_batch and first > cut.micro_batch * cut.workers
         steps = 1 if self._world.exact or is_dealt_anew else max(1, steps)
         batches = _indexed(take, rows, self._by_position(skip - skip % steps), steps)
         return islice(batches, skip % steps, None)

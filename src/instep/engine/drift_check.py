@@ -42,12 +42,12 @@ class DriftCheck(Hook):
         # An edit between epochs is the usual kind, so all is read there.
         is_new_epoch, self._epoch = this.id.epoch != self._epoch, this.id.epoch
         self._numbers: list[Any] = [module.training for module in self._modules] + self._settings()
-        self._numbers += [len(each.state) for each in self._optimizers]
+        self._numbers += (held := [len(each.state) for each in self._optimizers])
         if self._on_cpu:
             self._numbers.append(
                 self._of_weights(self._weights(), None if is_new_epoch else this.age)
             )
-            if self._is_small or is_new_epoch:
+            if (self._is_small or is_new_epoch) and any(held):
                 self._numbers.append(self._of_state(self._state(), None))
         elif this.age >= self._next or (is_new_epoch and this.age < _EARLY_STEPS):
             gap = _EARLY_GAP if this.age < _EARLY_STEPS else _LATE_GAP

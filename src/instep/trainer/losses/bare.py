@@ -194,7 +194,7 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        readings, is_shown = known.readings(), suspect is None
+        readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
 

@@ -132,11 +132,11 @@ class Splitter:
             verdicts.append(self._compare(batches, noise))
             if verdicts[-1].reading:
                 return verdicts[-1]
+            if noise is None and not self._passed and (name := self._remembered(batches[0])):
+                return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
         is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
         if is_fixed and self._is_repeatable(batches[0]):
             return next((each for each in verdicts[1:] if each.fault), verdicts[1])
-        if name := self._remembered(batches[0]):
-            return Verdict(fault=REMEMBERS.format(name), gap=verdicts[1].gap)
         batches, self.is_blind = samples.copies_of_one(), False
         verdict = self._compare(batches, False)
         if verdict.fault and (samples.is_random or self._draws_by_row(batches)):
