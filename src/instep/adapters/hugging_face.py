@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -25,6 +24,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 import instep
+from instep.adapters.hugging_face_feed import Feed, Place
 from instep.adapters.steps import (
     STOPPED,
     Steps,
@@ -142,85 +142,6 @@ def _believe_it_is_alone(trainer: Any) -> None:
     trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = world.is_main
 
 
-class _Feed:
-    """Stands for a loader. The loop gets a `_Place` for each of its batches."""
-
-    def __init__(self, trainer: Any, loader: Any, micro_batches: int) -> None:
-        self._loader, self._prepared, self.skipped = loader, trainer.instep, 0
-        self._epoch: int | None = None
-        plain = getattr(loader, "base_dataloader", loader)
-        start = getattr(plain, "worker_init_fn", None)
-        if isinstance(start, partial) and "rank" in start.keywords:  # It seeds a stream's draws.
-            plain.worker_init_fn = partial(start, rank=0)
-        self.dealer = instep.Dealer(trainer.instep.steps, plain, micro_batches)
-        #: The epoch and the batch from which a resume would go on.
-        self._epochs_before, self.place = 0, (0, 0)
-        self.reduce_logits = trainer.preprocess_logits_for_metrics
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-
-    def __iter__(self) -> Iterator[Any]:
-        # The trainer's loop sets the epoch first. A callback that reads the loader does not.
-        if self._epoch is None:
-            return iter(self._loader)
-        restored = self._prepared.restored if self is self._prepared.feed else None
-        start, self.skipped, state = self.skipped, 0, None
-        if restored:
-            self._prepared.restored = None
-            # The trainer takes a stream for one endless epoch, also where it has started again.
-            if start and not _has_length(self._loader):
-                self._epochs_before, start = restored["epoch"] - self._epoch, restored["batches"]
-            state = restored["dealer"] if start else None
-        epoch, self._epoch = self._epochs_before + self._epoch, None
-        if hasattr(self._loader, "set_epoch") and self is self._prepared.feed:
-            self._loader.set_epoch(epoch)
-        # An evaluation reads all batches, and a sampler may give more than its length.
-        stop = None if self is self._prepared.feed else sys.maxsize
-        return self._places(self.dealer.epoch(epoch, start=start, stop=stop, state=state))
-
-    def _places(self, steps: Iterator[Any]) -> Iterator["_Place"]:
-        is_accelerates = hasattr(self._loader, "begin")
-        if is_accelerates:
-            self._loader.begin()
-        try:
-            for step in steps:
-                shared: dict[str, Any] = {}
-                for number in range(len(step)):
-                    yield _Place(self, step, number, shared)
-        finally:
-            if is_accelerates:
-                self._loader.end()
-
-    def tell_accelerate(self, step: Any, is_at_end: bool) -> None:
-        """At a loader's end, `gather_for_metrics` cuts its result to the last batch's samples."""
-        if hasattr(self._loader, "begin"):
-            self._loader.end_of_dataloader = is_at_end
-            if not _has_length(self._loader):
-                self._loader.remainder = step.sizes[-1] if is_at_end else -1
-
-
-class _Place(dict[str, Any]):
-    """Stands for a micro-batch, and has the few inputs that the loop itself looks at."""
-
-    def __init__(self, feed: _Feed, step: Any, number: int, shared: dict[str, Any]) -> None:
-        super().__init__(samples=torch.empty(step.sizes[number] or 0, 0))
-        self.feed, self.step, self.number, self.shared = feed, step, number, shared
-        self.operations = 0
-
-
-def _has_length(loader: Any) -> bool:
-    with suppress(TypeError):
-        return len(loader) >= 0
-    return False
-
-
 class _Dealing(_Trainer):
     """Comes before the trainer's own class, whose methods then see only real micro-batches."""
 
@@ -285,7 +206,7 @@ class _Dealing(_Trainer):
         loader, prepared = super().get_train_dataloader(), self.instep
         if self.is_in_train and prepared.feed is None:
             self._steps()
-            prepared.feed = _Feed(self, loader, self.args.gradient_accumulation_steps)
+            prepared.feed = Feed(self, loader, self.args.gradient_accumulation_steps)
             return prepared.feed
         return loader
 
@@ -326,11 +247,11 @@ class _Dealing(_Trainer):
 
     def floating_point_ops(self, inputs: Any) -> Any:
         return (
-            inputs.operations if isinstance(inputs, _Place) else super().floating_point_ops(inputs)
+            inputs.operations if isinstance(inputs, Place) else super().floating_point_ops(inputs)
         )
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(inputs, _Place):
+        if not isinstance(inputs, Place):
             return super().training_step(model, inputs, *arguments, **options)
         plain, step = super().training_step, inputs.step
 
@@ -363,7 +284,7 @@ class _Dealing(_Trainer):
         else:
             self.instep.logged.append((arguments, options))
 
-    def _apply(self, place: _Place) -> Any:
+    def _apply(self, place: Place) -> Any:
         outcome = place.shared["outcomes"][place.number]
         result, (logged, calls) = self._steps().effects.apply(outcome)
         if calls:
@@ -384,7 +305,7 @@ class _Dealing(_Trainer):
                 # The script's own loop needs real batches, so every worker evaluates them all.
                 return super().evaluation_loop(dataloader, *arguments, **options)
             self.instep.evaluations += not self.is_in_train
-            feed = _Feed(self, dataloader, at_once)
+            feed = Feed(self, dataloader, at_once)
             feed.set_epoch(0 if self.is_in_train else self.instep.evaluations)
             # The worker that has the logits reduces them, before they are sent.
             self.preprocess_logits_for_metrics = None
@@ -394,7 +315,7 @@ class _Dealing(_Trainer):
                 self.preprocess_logits_for_metrics = feed.reduce_logits
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(inputs, _Place):
+        if not isinstance(inputs, Place):
             return super().prediction_step(model, inputs, *arguments, **options)
         plain, step, feed = super().prediction_step, inputs.step, inputs.feed
 

@@ -1,19 +1,17 @@
 """Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from importlib import import_module
-from itertools import chain, count
-from operator import call
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 import instep
 from instep.adapters.attributes import Snapshot
+from instep.adapters.lightning_feed import Feed, ShowingPlainLoaders
 from instep.adapters.logged import LoggedCalls
 from instep.adapters.steps import (
     STOPPED,
@@ -52,7 +50,7 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
         )
     world = instep.init(None, exact=exact, device=strategy.root_device.type)
     mix_in(strategy, _Dealing)
-    mix_in(trainer, _ShowingPlainLoaders)
+    mix_in(trainer, ShowingPlainLoaders)
     strategy.pl, strategy.world, strategy.global_batch = pl, world, global_batch
     strategy.global_rank, strategy.local_rank = world.rank, world.local_rank
     strategy.node_rank = next(n for n, host in enumerate(world.hosts) if world.rank in host)
@@ -61,87 +59,10 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
         trainer.callbacks.append(type("Agreeing", (_Agreeing, pl.Callback), {})())
 
 
-class _Feed:
-    """Stands for a loader. The loop gets its batches only where a hook may look at them."""
-
-    def __init__(self, strategy: "_Dealing", loader: Any, trains: bool) -> None:
-        self.loader, self._strategy, self._trains = loader, strategy, trains
-        steps, trainer = strategy.steps, strategy.trainer
-        size = (lambda: trainer.accumulate_grad_batches) if trains else steps.evaluated_at_once
-        self.dealer = instep.Dealer(steps, loader, size)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("loader", "state_dict", "load_state_dict"):  # The dealer keeps the place.
-            raise AttributeError(name)
-        return getattr(self.loader, name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        trainer, restored = self._strategy.trainer, self._strategy.restored
-        #: For each batch that the loop has fetched and not yet begun, its step and number.
-        self.places: deque[tuple[Any, int]] = deque()
-        if not self._trains:
-            return self._batches(
-                self.dealer.epoch(self._strategy.evaluations * (trainer.state.fn != "fit"))
-            )
-        epoch, start, state = restored or (trainer.current_epoch, 0, None)
-        if restored and hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        steps = partial(self.dealer.epoch, epoch, start=start, stop=self._stop(), state=state)
-        # On its way back into an epoch Lightning draws, so the generators are set after that.
-        return self._batches(chain.from_iterable(map(call, [steps])) if restored else steps())
-
-    def _stop(self) -> int | None:
-        limit = self._strategy.trainer.limit_train_batches
-        with suppress(TypeError):
-            return min(limit, len(self)) if isinstance(limit, int) else int(limit * len(self))
-        return limit if isinstance(limit, int) else None
-
-    def _batches(self, steps: Iterator[Any]) -> Iterator[Any]:
-        for step in steps:
-            every: dict[int, Any] = {}
-            if self._strategy.shows_batches:  # A copy, since a hook may change it.
-                for theirs in self._strategy.world.gather(fresh(step.own)):
-                    every |= theirs
-            for number in range(len(step)):
-                self.places.append((step, number))
-                yield every[number] if every else torch.empty(step.sizes[number] or 1, 0)
-
-
 def _detached(output: Any) -> Any:
     if isinstance(output, dict) and isinstance(output.get("loss"), torch.Tensor):
         return output | {"loss": output["loss"].detach()}
     return output.detach() if isinstance(output, torch.Tensor) else output
-
-
-def _plain(name: str) -> property:
-    def get(trainer: Any) -> Any:
-        found = getattr(super(_ShowingPlainLoaders, trainer), name)
-        if isinstance(found, dict):
-            return {key: getattr(each, "loader", each) for key, each in found.items()}
-        if isinstance(found, list | tuple):
-            return [getattr(each, "loader", each) for each in found]
-        return found.loader if isinstance(found, _Feed) else found
-
-    return property(get)
-
-
-class _ShowingPlainLoaders(_Base):
-    """A callback that reads one of the trainer's loaders gets the script's own."""
-
-    train_dataloader, val_dataloaders = _plain("train_dataloader"), _plain("val_dataloaders")
-    test_dataloaders, predict_dataloaders = (
-        _plain("test_dataloaders"),
-        _plain("predict_dataloaders"),
-    )
-
-    def feeds(self) -> list[_Feed]:
-        """Those of the loop that is running."""
-        stage = "test" if self.testing else "predict" if self.predicting else "val"
-        name = "train_dataloader" if self.training else f"{stage}_dataloaders"
-        return self.strategy.pl.utilities.CombinedLoader(getattr(super(), name)).flattened
 
 
 class _Dealing(_Base):
@@ -241,9 +162,9 @@ class _Dealing(_Base):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer, trains = self.trainer, self.trainer.training
-        dataloader = dataloader.loader if isinstance(dataloader, _Feed) else dataloader
+        dataloader = dataloader.loader if isinstance(dataloader, Feed) else dataloader
         if not trains:
-            return _Feed(self, dataloader, trains)
+            return Feed(self, dataloader, trains)
         batch = getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None)
         scheduling = self.pl.callbacks.GradientAccumulationScheduler
         if schedules := [each for each in trainer.callbacks if isinstance(each, scheduling)]:
@@ -257,7 +178,7 @@ class _Dealing(_Base):
                 setting,
                 accumulation(self.world, stated, batch, self.global_batch, setting),
             )
-        self.train_feed = _Feed(self, dataloader, trains)
+        self.train_feed = Feed(self, dataloader, trains)
         return self.train_feed
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:

@@ -4,7 +4,6 @@
 the model, its gradients or the generators.
 """
 
-import math
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -24,6 +23,15 @@ from instep.parallel.buffers import SavedBuffers, SavedNumbers, Slot
 from instep.parallel.sharded.exchange import forward_passes
 from instep.tensors import checksums, nested, shards
 from instep.trainer.losses import graph, steady
+from instep.trainer.losses.gaps import (
+    Result,
+    are_within,
+    distances,
+    flattened,
+    gaps_under,
+    norm,
+    precision_of,
+)
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
 from instep.trainer.losses.samples import Part, Samples
 
@@ -64,17 +72,6 @@ class Verdict(NamedTuple):
     gap: float = 0.0
 
 
-class _Result(NamedTuple):
-    #: The value, or a `GlobalLoss`'s rows, and the gradient, which may be empty.
-    numbers: tuple[torch.Tensor, torch.Tensor]
-    seen: Observed
-    #: The count that the function stated: a number, or None for a `Sum`. Or `...` if it is bare.
-    stated: Any
-    precision: float
-    #: NumPy's and `random`'s state afterwards, or None if a tensor's draws could not be fixed.
-    draws: Any = None
-
-
 class _HasCollectives(Exception):
     pass
 
@@ -96,7 +93,7 @@ class Splitter:
         #: What the loss showed on the two parts, and whether it stated its count.
         self.seen: list[Observed] = []
         #: The comparisons so far, each with the gaps that it allows. A reading must fit them all.
-        self._passed: list[tuple[list[_Result], list[float]]] = []
+        self._passed: list[tuple[list[Result], list[float]]] = []
         #: How many had a loss in both parts. Where one has none, a sum and a mean look alike.
         self.telling = 0
         #: No two parts have differed, as with no reward yet, so that any reading fits.
@@ -142,7 +139,7 @@ class Splitter:
         if verdict.fault and (samples.is_random or self._draws_by_row(batches)):
             results = self._run_all(batches, False)
             guess = self._known[0] if self._known else likeliest(self.seen, self._has_units)
-            is_sum = 4 * _gaps(results, Reading(TOTAL))[0] < _gaps(results, guess)[0]
+            is_sum = 4 * gaps_under(results, Reading(TOTAL))[0] < gaps_under(results, guess)[0]
             return Verdict(Reading(TOTAL) if is_sum else guess, unknown="its draws cannot be fixed")
         return verdict
 
@@ -152,12 +149,12 @@ class Splitter:
             return Verdict(unknown="its value is not finite")
         self.seen, self.is_stated = [each.seen for each in parts], whole.stated is not ...
         candidates = [*self._known, *readings(self.seen, self._has_units)]
-        sizes = [max(_norm(each.numbers[n]) for each in results) for n in (0, 1)]
+        sizes = [max(norm(each.numbers[n]) for each in results) for n in (0, 1)]
         allowed = [_ROUNDINGS * whole.precision * size for size in sizes]
         if not (found := self._first_fitting(results, candidates, allowed)) and noise is not None:
             moved = [
                 [
-                    _norm(a - b)
+                    norm(a - b)
                     for a, b in zip(
                         self._run(part, noise, jitter).numbers, before.numbers, strict=True
                     )
@@ -171,41 +168,43 @@ class Splitter:
             found = self._first_fitting(results, candidates, allowed)
         if found:
             self._passed.append((results, allowed))
-            self.telling += all(_norm(each.numbers[0]) for each in parts)
-            apart = _distances(parts[0].numbers, parts[1].numbers, whole.numbers, 1, 0)
-            self.is_blind &= _are_within(apart, allowed)
+            self.telling += all(norm(each.numbers[0]) for each in parts)
+            apart = distances(parts[0].numbers, parts[1].numbers, whole.numbers, 1, 0)
+            self.is_blind &= are_within(apart, allowed)
             return Verdict(found)
-        gap = max(g / (s or 1) for g, s in zip(_gaps(results, candidates[0]), sizes, strict=True))
+        gap = max(
+            g / (s or 1) for g, s in zip(gaps_under(results, candidates[0]), sizes, strict=True)
+        )
         return Verdict(fault=self._cause(results, allowed), gap=min(gap, 1.0))
 
     def _first_fitting(
-        self, results: list[_Result], candidates: list[Reading], allowed: list[float]
+        self, results: list[Result], candidates: list[Reading], allowed: list[float]
     ) -> Reading | None:
         every = [(results, allowed), *self._passed]
         return next(
-            (c for c in candidates if all(_are_within(_gaps(r, c), a) for r, a in every)), None
+            (c for c in candidates if all(are_within(gaps_under(r, c), a) for r, a in every)), None
         )
 
-    def _cause(self, results: list[_Result], allowed: list[float]) -> str:
+    def _cause(self, results: list[Result], allowed: list[float]) -> str:
         if isinstance(self._loss_fn, GlobalLoss):
             return COUPLED_ROWS
         whole, first, second = (each.numbers for each in results)
-        if _are_within(_distances(whole, first, second, 1, 1), allowed):
+        if are_within(distances(whole, first, second, 1, 1), allowed):
             return SUM
         if not (first[0].isfinite() and second[0].isfinite()):
             return OTHER_COUNT  # A mean of nothing.
         which = int(len(whole[1]) > 0)
         apart = first[which] - second[which]
         share = float(apart @ (whole[which] - second[which]) / (apart @ apart))
-        is_a_mean = _are_within(_distances(whole, first, second, share, 1 - share), allowed)
+        is_a_mean = are_within(distances(whole, first, second, share, 1 - share), allowed)
         return OTHER_COUNT if 0 <= share <= 1 and is_a_mean else COUPLED
 
     def _is_repeatable(self, batch: Part) -> bool:
         """With other seeds, so that what draws or keeps state in Python shows."""
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
-        allowed = [_ROUNDINGS * first.precision * _norm(each) for each in first.numbers]
-        gaps = (_distances(first.numbers, each.numbers, each.numbers, 1, 0) for each in others)
-        return all(_are_within(each, allowed) for each in gaps)
+        allowed = [_ROUNDINGS * first.precision * norm(each) for each in first.numbers]
+        gaps = (distances(first.numbers, each.numbers, each.numbers, 1, 0) for each in others)
+        return all(are_within(each, allowed) for each in gaps)
 
     def _remembered(self, batch: Part) -> str | None:
         """A layer's tensor that is in no state dict, and through which a pass changes the next."""
@@ -225,25 +224,25 @@ class Splitter:
             if restores:
                 saved.restore()
         first, second, again = (each.numbers[0] for each in results)
-        allowed = _ROUNDINGS * results[0].precision * _norm(first)
-        return changed[0] if _norm(first - again) <= allowed < _norm(first - second) else None
+        allowed = _ROUNDINGS * results[0].precision * norm(first)
+        return changed[0] if norm(first - again) <= allowed < norm(first - second) else None
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
         results = self._run_all([*batches, batches[0]._replace()], False)
-        moved = _norm(results[0].numbers[0] - results[-1].numbers[0])
-        is_steady = moved <= _ROUNDINGS * results[0].precision * _norm(results[0].numbers[0])
+        moved = norm(results[0].numbers[0] - results[-1].numbers[0])
+        is_steady = moved <= _ROUNDINGS * results[0].precision * norm(results[0].numbers[0])
         return not is_steady or any(
             each.draws is None or each.draws != results[0].draws for each in results
         )
 
-    def _run_all(self, batches: list[Part], noise: bool | None) -> list[_Result]:
+    def _run_all(self, batches: list[Part], noise: bool | None) -> list[Result]:
         self._takes_gradients = batches[0].samples <= self._most_with_graph
         return [self._run(each, noise, is_whole=each is batches[0]) for each in batches]
 
     def _run(
         self, part: Part, noise: bool | None, jitter: int = 0, seed: int = 0, is_whole: bool = False
-    ) -> _Result:
+    ) -> Result:
         forked = self._forked
         fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
@@ -269,15 +268,15 @@ class Splitter:
         if not self._engine.world.group.calls.current.name:  # Otherwise it is one of instep's own.
             raise _HasCollectives
 
-    def _measure(self, part: Part) -> _Result:
+    def _measure(self, part: Part) -> Result:
         data, model = nested.cloned(part.data), self._engine.model
         nothing = torch.empty(0, device="cpu")
         with self._engine.autocast(), OnCollective(self._on_collective):
             if isinstance(self._loss_fn, GlobalLoss):
                 rows = nested.tensors(self._loss_fn.forward(model, data))
-                flat = torch.cat([_plain(each).view(part.samples, -1) for each in rows], dim=1)
-                return _Result(
-                    (flat, nothing), Observed([], part.samples, 1), "rows", _precision(rows)
+                flat = torch.cat([flattened(each).view(part.samples, -1) for each in rows], dim=1)
+                return Result(
+                    (flat, nothing), Observed([], part.samples, 1), "rows", precision_of(rows)
                 )
             returned = losses.as_dict("loss_fn", self._loss_fn(model, data))["loss"]
         key, (loss, count) = means.entry("loss", "The loss", returned, part.samples)
@@ -298,7 +297,7 @@ class Splitter:
         gradient = self._gradient(loss) if self._takes_gradients else nothing
         # A loss that is widened only at its end has few digits all the same.
         halves = [each for each in (loss.bfloat16(), loss.half()) if each == loss and loss % 1]
-        return _Result((_plain(loss), gradient), seen, stated, _precision([loss, *halves]))
+        return Result((flattened(loss), gradient), seen, stated, precision_of([loss, *halves]))
 
     def _gradient(self, loss: torch.Tensor) -> torch.Tensor:
         parameters = self._parameters
@@ -308,52 +307,6 @@ class Splitter:
                 found = torch.autograd.grad(loss, parameters, materialize_grads=True)
         except RuntimeError:  # Reentrant checkpointing, for one, allows only `backward`.
             found = []
-        return torch.cat([torch.empty(0, dtype=torch.float64, device="cpu"), *map(_plain, found)])
-
-
-def _gaps(results: list[_Result], reading: Reading) -> list[float]:
-    """Between the whole and its parts as that reading adds them: in value, and in gradient."""
-    whole, first, second = results
-    if whole.stated == "rows":
-        return [_distance(whole.numbers[0], torch.cat([first.numbers[0], second.numbers[0]])), 0]
-    counts = [
-        reading.count_of(each.seen) if each.stated is ... else each.stated for each in results[1:]
-    ]
-    if None in counts:
-        return _distances(whole.numbers, first.numbers, second.numbers, 1, 1)
-    a, b = (float(each or 0) for each in counts)
-    return _distances(
-        whole.numbers, first.numbers, second.numbers, a / (a + b or 1), b / (a + b or 1)
-    )
-
-
-def _distances(whole: Any, first: Any, second: Any, a: float, b: float) -> list[float]:
-    """A part with the weight 0 may be NaN."""
-    return [
-        _distance(w, (a * x if a else 0) + (b * y if b else 0)) if len(w) == len(x) == len(y) else 0
-        for w, x, y in zip(whole, first, second, strict=True)
-    ]
-
-
-def _distance(whole: torch.Tensor, added: Any) -> float:
-    gap = float((whole - added).norm())
-    return gap if math.isfinite(gap) else math.inf if whole.isfinite().all() else 0
-
-
-def _are_within(gaps: list[float], allowed: list[float]) -> bool:
-    return all(gap <= most for gap, most in zip(gaps, allowed, strict=True))
-
-
-def _norm(numbers: torch.Tensor) -> float:
-    return float(numbers.nan_to_num(0, 0, 0).norm())
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().to_dense().cpu()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
-
-
-def _precision(tensors: Sequence[torch.Tensor]) -> float:
-    """Half precision's is for `Jitter` to measure, and the last rounding is within this."""
-    coarsest = max((torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point()), default=0)
-    return coarsest / (32 if coarsest > 1e-4 else 1)
+        return torch.cat(
+            [torch.empty(0, dtype=torch.float64, device="cpu"), *map(flattened, found)]
+        )
