@@ -128,6 +128,18 @@ def test_sync_batch_norm_normalises_over_the_global_batch(workers, options):
     )
 
 
+def test_a_subclass_of_sync_batch_norm_keeps_its_own_forward():
+    def activated(kind):
+        class Activated(kind):
+            def forward(self, values):
+                return super().forward(values).relu()
+
+        return seeded(lambda: normalising(Activated))
+
+    trial = Trial(make_model=activated(nn.SyncBatchNorm), micro_batch=None)
+    trial.assert_right(2, None, activated(nn.BatchNorm1d))
+
+
 @pytest.mark.parametrize(("constant", "capture"), [(True, False), (False, False), (True, True)])
 def test_sync_batch_norm_where_one_worker_has_nothing_to_learn(constant, capture):
     def loss_fn(model, batch):

@@ -248,3 +248,19 @@ def test_a_scalar_is_that_of_one_processs_batch_and_a_count_may_be_of_any_type()
     wanted |= {name: (first[name] + second[name]) / 2 for name in ("summed", "largest")}
     found = on_all(3, instep.evaluate, mlp(), values, instep.Loader(points(24), 12))
     assert found == [pytest.approx(wanted)] * 3
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_mean_over_columns_counts_for_its_batchs_samples(workers):
+    def values(model, batch):
+        errors = model(batch[0]) - batch[0][:, :3]
+        return {
+            "twice": errors.square().mean(0).mean(),
+            "scaled": (errors.abs().mean(dim=(0,)) * torch.arange(3, device=errors.device)).mean(),
+            "of some rows": errors[batch[1] > 0].mean(1).mean(),
+        }
+
+    with torch.no_grad():
+        wanted = {name: float(value) for name, value in values(mlp(), points(23)[:]).items()}
+    found = on_all(workers, instep.evaluate, mlp(), values, instep.Loader(points(23), 10))
+    assert found == [pytest.approx(wanted)] * workers

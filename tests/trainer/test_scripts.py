@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.optim import lr_scheduler
+from torch.optim import lr_scheduler, swa_utils
 
 import instep
 from tests.processes import error_on, on_all, outcome, rows, run, summary, under
-from tests.reference import assert_close, cross_entropy, mlp, points, sizes, train
+from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
 from tests.trainer.test_resume import checkpoints
 from tests.trials import Trial
 
@@ -89,6 +89,55 @@ def test_a_scheduler_that_is_saved_or_needs_no_saving_is_not():
     assert attempt(1, "a", 3, warm_cosine(9))[1] == []
     assert attempt(1, "b", 3, lambda o: lr_scheduler.ExponentialLR(o, 0.5), saved=False)[1] == []
     assert attempt(1, None, 3, warm_up, saved=False)[1] == []
+
+
+def averaged_model(model):
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.999))
+    return average, partial(average.update_parameters, model)
+
+
+def shadow(model, share=0.01):
+    values = copy.deepcopy(model.state_dict())
+
+    def update():
+        values.update({k: values[k].lerp(v, share) for k, v in model.state_dict().items()})
+
+    return values, update
+
+
+def half_copy(model):
+    half = copy.deepcopy(model).bfloat16()
+    return half, lambda: half.load_state_dict(model.state_dict())
+
+
+def following(world, make, saved=False, folder="run"):
+    model = mlp(hidden=16)
+    follower, update = make(model)
+    options = {"state": {"follower": follower} if saved else {}, "run_dir": folder}
+    loader = instep.Loader(points(16), 4)
+    trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, **options)
+    for batch in trainer.batches(6):
+        before = copy.deepcopy((follower, model))
+        trainer.step(batch)
+        update()
+    return trainer.steps, len(before)
+
+
+@warm
+@pytest.mark.parametrize("make", [averaged_model, shadow])
+def test_a_moving_average_that_is_not_in_state_is_stopped_before_any_checkpoint(make):
+    message = error_on(2, following, make)
+    assert 'pass state={"follower": follower}' in message
+    assert not Path("run/checkpoints").exists()
+    assert (
+        on_all(2, following, make, True) == on_all(2, following, make, False, None) == [(6, 2)] * 2
+    )
+
+
+@warm
+@pytest.mark.parametrize("make", [half_copy, partial(shadow, share=1), partial(shadow, share=0)])
+def test_a_copy_of_the_weights_is_not(make):
+    assert on_all(2, following, make) == [(6, 2)] * 2
 
 
 @warm

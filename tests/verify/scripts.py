@@ -114,7 +114,7 @@ FAULTY = {
         "from `forward` into `loss`",
     ),
     "a scheduler": (script(set_up=SCHEDULER, after_step="scheduler.step()"), "StepLR"),
-    "a teacher": (script(model=TEACHER, loss=DISTIL, after_step=AVERAGE), "`teacher`, the Seq"),
+    "a teacher": (script(model=TEACHER, loss=DISTIL, after_epoch=AVERAGE), "`teacher`, the Seq"),
     "an average that only evaluation uses": (
         script(model=TEACHER, after_step=AVERAGE),
         'state={"teacher": teacher}',

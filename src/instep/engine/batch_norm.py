@@ -119,9 +119,8 @@ def replacing_batch_norm(layers: Sequence[Any], normalise: Callable[..., Any]) -
     """
     own = [vars(layer).get("forward") for layer in layers]
     for number, layer in enumerate(layers):
-        # torch's SyncBatchNorm would make collective calls of its own.
-        is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
-        forward = partial(BatchNorm.forward, layer) if is_torchs else layer.forward
+        is_synced = isinstance(layer, nn.SyncBatchNorm)
+        forward = partial(_as_plain_batch_norm, layer) if is_synced else layer.forward
         vars(layer)["forward"] = partial(_under, _Replacing(partial(normalise, number)), forward)
     try:
         yield
@@ -129,6 +128,16 @@ def replacing_batch_norm(layers: Sequence[Any], normalise: Callable[..., Any]) -
         for layer, forward in zip(layers, own, strict=True):
             del layer.forward
             vars(layer).update({"forward": forward} if forward else {})
+
+
+def _as_plain_batch_norm(layer: nn.SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+    """torch's `forward` would make collective calls of its own, also under a subclass's."""
+    kind: Any = nn.SyncBatchNorm
+    own, kind.forward = kind.forward, BatchNorm.forward
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        kind.forward = own
 
 
 @torch.compiler.disable

@@ -177,7 +177,7 @@ class Evaluation(Inference):
         watching: Any = OnCollective(self._refuse) if self._takes_turns else nullcontext()
         for micro_batch in (each for batch in batches for each in _filled(batch)):
             with watching:
-                values = self._call(partial(_with_reductions, fn), micro_batch)
+                values = self._call(partial(_with_reductions, fn, micro_batch.samples), micro_batch)
             watching = nullcontext()
             yield micro_batch.samples, values
 
@@ -247,8 +247,8 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
                 module.train(training)
 
 
-def _with_reductions(fn: BatchFunction, model: nn.Module, data: Any) -> Any:
-    with tallies.WithReductions():
+def _with_reductions(fn: BatchFunction, samples: int, model: nn.Module, data: Any) -> Any:
+    with tallies.WithReductions(samples):
         return fn(model, data)
 
 

@@ -100,7 +100,7 @@ class Run:
         selectors, parts = self._checkpoint_contents(settings)
         self.saver = Saver(
             *(self.engine, self.folder, self._store, [*parts, *more], self.best),
-            *(self.requests, self.meter, self.resumability),
+            *(self.requests, self.meter, self.resumability, options.state),
         )
         starting.choose_checkpoint(
             world, self.folder, settings, options.rewind_to, options.start_from

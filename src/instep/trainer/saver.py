@@ -1,9 +1,10 @@
 """Gives the parts to the checkpoint store, and knows what the last checkpoint lacks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import or_
+from typing import Any
 
 from instep.base.state import Part, Selector
 from instep.checkpoint.best import Best
@@ -13,6 +14,7 @@ from instep.errors import CheckpointError, InstepError, NonFiniteError
 from instep.internals import stage
 from instep.storage.run_folder import RunFolder
 from instep.tracking.meter import Meter
+from instep.trainer.forgotten import MovingAverages, Schedulers
 from instep.trainer.requests import Requests
 from instep.trainer.resumability import Resumability
 
@@ -30,6 +32,8 @@ class Saver:
     requests: Requests
     meter: Meter
     resumability: Resumability
+    #: The user's own, by name.
+    state: Mapping[str, Any]
 
     def load(self, selectors: Sequence[Selector]) -> bool:
         self.world = self.engine.world
@@ -37,8 +41,10 @@ class Saver:
         self.has_unsaved_work, self._saved_steps = not resumed, self.engine.steps
         self._committed_steps = self._saved_steps
         self._when_paused: dict[str, int] = {}
-        self._has_stepped = False
-        self.resumability.note_start()
+        self._has_stepped, self._noted_steps = False, self._saved_steps
+        replica = self.engine.parts.replica
+        self._schedulers = Schedulers(replica.optimizers, self.state)
+        self._averages = MovingAverages(replica.optimizers, [replica.model, *self.state.values()])
         self.requests.schedule.saved(self.engine.steps, seconds_taken=0)
         return resumed
 
@@ -56,8 +62,11 @@ class Saver:
         self.best.note_progress(self.engine.steps)
         if not self._has_stepped and self.has_unsaved_steps:
             self._has_stepped = True
-            self.resumability.check_schedulers()  # At once, and not at the first checkpoint.
+            self._schedulers.check()  # At once, and not at the first checkpoint.
             self.store.expect(self.resumability.trained_state())  # The optimizers have theirs now.
+        if self.folder.is_given and self._noted_steps != self.engine.steps:
+            self._noted_steps = self.engine.steps
+            self._averages.after_step()
 
     def note_pause(self) -> None:
         """Local. The loop is left, so nothing may still be writing."""
@@ -83,7 +92,7 @@ class Saver:
 
     def save(self, wait: bool = True) -> None:
         if self.folder.is_given:
-            self.resumability.check_schedulers()
+            self._schedulers.check()
         self.best.note_progress(self.engine.steps)
         with self.requests.saving(self.engine.steps):
             self.wait()

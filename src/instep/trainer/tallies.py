@@ -105,13 +105,37 @@ def _with_count(value: Any, samples: int) -> Any:
 class WithReductions(TorchFunctionMode):
     """Under `no_grad`, it keeps the graph of each reduction to a scalar, and of what follows it."""
 
-    _raised_zero: torch.Tensor | None = None
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self._samples = samples
+        self._raised_zero: torch.Tensor | None = None
+        #: Tensors with a value for each column or class, whose number says nothing of the samples.
+        self._by_column: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        known = self._by_column
+        shapes = [a.shape for a in args if id(a) in known] if known else []
+        if shapes and name == "mean":
+            result = function(*args, **kwargs)
+        else:
+            result = self._traced(function, name, args, kwargs)
+        is_reduced = name in ("mean", "sum") and self._reduces_samples(*args, **kwargs)
+        if is_reduced or (shapes and isinstance(result, torch.Tensor) and result.shape in shapes):
+            known[id(result)] = result
+        return result
+
+    def _reduces_samples(self, input: Any, dim: Any = None, *_: Any, **options: Any) -> bool:
+        axes = options.get("axis", dim)
+        axes = axes if isinstance(axes, list | tuple) else [axes]
+        return 0 in axes and input.ndim > len(axes) and len(input) == self._samples
+
+    def _traced(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         has_own_graph = torch.is_grad_enabled()  # As for an adversarial example.
-        if first is None or has_own_graph or torch.compiler.is_compiling() or name not in _TRACKED:
+        if first is None or has_own_graph or name not in _TRACKED:
             return function(*args, **kwargs)
         if name in ("clamp", "clamp_min"):
             result = function(*args, **kwargs)
