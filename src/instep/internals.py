@@ -44,6 +44,11 @@ def is_all_in_state_dict(module: nn.Module) -> bool:
     return not module._non_persistent_buffers_set and not any(map(holds, own))
 
 
+def hide_sharding(module: nn.Module) -> None:
+    """transformers' `generate` would all-reduce at each token, which an idle worker never joins."""
+    vars(module)["_is_fsdp_managed_module"] = False
+
+
 def version(tensor: torch.Tensor) -> int:
     """It rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

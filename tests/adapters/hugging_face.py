@@ -80,6 +80,15 @@ def by_length(settings, dropout):
     return causal(settings | more, dropout)
 
 
+def masked(settings, dropout):
+    """Its collator makes a generator at its first call."""
+    words = tokenizer()
+    words.mask_token = words.eos_token
+    collator = hf.DataCollatorForLanguageModeling(words, mlm_probability=0.5, seed=1)
+    model, args = hf.BertForMaskedLM(bert(dropout)), hf.TrainingArguments(**settings)
+    return hf.Trainer(model, args, collator, **splits(input_ids=ids))
+
+
 def seq2seq(settings, dropout):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(
@@ -101,10 +110,14 @@ def seq2seq(settings, dropout):
     )
 
 
-class Weighted(hf.Trainer):
+class DistillationTrainer(hf.Trainer):
+    """TRL has one of this name, which generates."""
+
+
+class Weighted(DistillationTrainer):
     """A user's subclass, which keeps tallies of its own."""
 
-    seen, worst = 0, 0.0
+    seen, worst = 100, 0.0
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")
@@ -114,7 +127,7 @@ class Weighted(hf.Trainer):
         model.labels.update(labels)
         self.worst = max(self.worst, loss.item())
         self.losses.append(loss.item())
-        if model.training and self.state.global_step == 1:
+        if model.training and (self.state.global_step == 1 or self.accelerator.sync_gradients):
             self.log({"of_a_micro_batch": loss.item()})
         return (loss, outputs) if return_outputs else loss
 
@@ -141,7 +154,7 @@ def class_weights(settings, dropout):
         **splits(input_ids=ids, label=lambda text: len(text) % 3),
     )
     trainer.model.labels = torchmetrics.SumMetric()
-    trainer.losses, trainer.seen, trainer.worst = [], 0, 0.0
+    trainer.losses, trainer.worst = [], 0.0
     return trainer
 
 
@@ -149,12 +162,14 @@ def sft(settings, dropout):
     import peft
     import trl
 
+    rows, held_out = splits(text=str).values()
     return trl.SFTTrainer(
         llama(hf.LlamaForCausalLM, dropout),
         trl.SFTConfig(**{"bf16": False, "gradient_checkpointing": True} | settings),
         processing_class=tokenizer(),
         peft_config=peft.LoraConfig(r=2, lora_dropout=dropout, target_modules="all-linear"),
-        **splits(text=str),
+        train_dataset=rows,
+        eval_dataset=held_out.to_iterable_dataset(),
     )
 
 
@@ -199,7 +214,7 @@ def embeddings(settings, dropout):
 
 
 KINDS = {f.__name__: f for f in (causal, streamed, by_length, seq2seq, class_weights)}
-KINDS |= {f.__name__: f for f in (sft, dpo, reward, embeddings)}
+KINDS |= {f.__name__: f for f in (sft, dpo, reward, embeddings, masked)}
 
 
 def make(kind, folder, dropout=0.0, **changes):

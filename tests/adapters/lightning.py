@@ -6,6 +6,7 @@ python -m tests.adapters.lightning [--resume] [--pause SECONDS]
 import argparse
 import logging
 import os
+import random
 import time
 import warnings
 from collections import Counter
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import callbacks, loggers
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import instep
 
@@ -30,7 +31,8 @@ def points(count):
 
 class Rows(IterableDataset):
     def __iter__(self):
-        return iter(points(53))
+        rows = list(points(53))
+        return iter(rows if get_worker_info() is None else random.sample(rows, len(rows)))
 
 
 class Classifier(L.LightningModule):
@@ -49,7 +51,7 @@ class Classifier(L.LightningModule):
         self.accuracy(logits, batch[1])
         self.log("loss", loss, on_epoch=True)
         self.log("accuracy", self.accuracy, on_epoch=True)
-        self.log("number", float(batch_idx))
+        self.log("number", float(batch_idx + 100 * self.trainer.is_last_batch))
         is_skipped = batch_idx == 6 and self.skips
         return None if is_skipped else {"loss": loss, "top": logits.max().detach()}
 
@@ -171,7 +173,7 @@ def make(kind, folder, dropout=0.0, more=(), **options):
     torch.set_default_dtype(torch.float64)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    L.seed_everything(5, verbose=False)
+    L.seed_everything(5, workers=kind == "shuffling stream", verbose=False)
     model = {"hooks": WithHooks, "plateau": Classifier, "untidy": Untidy, "averaged": Untidy}.get(
         kind, Cosine
     )(dropout)
@@ -182,6 +184,8 @@ def make(kind, folder, dropout=0.0, more=(), **options):
         loader = DataLoader(points(54), 3, shuffle=True, generator=generator, num_workers=1)
     if kind == "stream":
         loader, options = DataLoader(Rows(), 3), {"max_steps": 12, "max_epochs": -1} | options
+    if kind == "shuffling stream":
+        loader = DataLoader(Rows(), 3, num_workers=1)
     if kind == "untidy":
         more = [callbacks.GradientAccumulationScheduler({0: 4, 1: 3})]
         options = {"accumulate_grad_batches": 1}

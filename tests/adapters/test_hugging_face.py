@@ -49,7 +49,7 @@ def test_a_prepared_script_computes_what_the_stock_one_does(kinds, sizes):
 
 @pytest.mark.slow
 def test_exact_mode_has_the_same_bits_at_any_size_and_after_a_resume():
-    kinds = [kind for kind in KINDS if kind != "class_weights"]
+    kinds = [kind for kind in KINDS if kind != "class_weights"] + ["masked"]
     one = prepared(1, kinds, "one", exact=True, dropout=0.2)
     assert_agree(prepared(2, kinds, "two", exact=True, dropout=0.2), one, 0)
     resumed = prepared(3, kinds, "three", exact=True, dropout=0.2, resume="two/{}/checkpoint-6")
@@ -120,6 +120,31 @@ def test_a_run_outlasts_a_signal_and_a_kill_under_three_launchers():
 
 
 @pytest.mark.slow
+def test_a_signal_in_an_epochs_last_step_keeps_its_evaluation():
+    def work():
+        from tests.adapters import hugging_face
+
+        class Signalling(hugging_face.hf.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                if state.global_step == 3:
+                    signal.raise_signal(signal.SIGTERM)
+
+        def made(folder):
+            settings = {"eval_strategy": "epoch", "save_only_model": True, "num_train_epochs": 2}
+            return instep.prepare(hugging_face.make("causal", folder, **settings))
+
+        (whole := made("whole")).train()
+        (stopped := made("run")).add_callback(Signalling())
+        with pytest.raises(SystemExit):
+            stopped.train()
+        (resumed := made("run")).train(True)
+        ends = map(hugging_face.outcome, (resumed, whole))
+        return [(weights, [row for row in log if "eval_loss" in row]) for weights, log in ends]
+
+    assert_agree(*instep.launch(work))
+
+
+@pytest.mark.slow
 def test_what_cannot_keep_the_promise_is_refused_by_name():
     def work():
         import transformers
@@ -136,6 +161,10 @@ def test_what_cannot_keep_the_promise_is_refused_by_name():
             def compute_loss(self, *arguments, **options):
                 return super().compute_loss(*arguments, **options) * self.seen
 
+        class Starting(hugging_face.Weighted):
+            def compute_loss(self, *arguments, **options):
+                return super().compute_loss(*arguments, **options) * (1 + (self.seen > 150))
+
         # The one private method that the adapter overrides.
         assert "self._save_rng_state(" in Path(transformers.trainer.__file__).read_text()
         return [
@@ -145,10 +174,11 @@ def test_what_cannot_keep_the_promise_is_refused_by_name():
             refusal(lambda trainer: setattr(trainer, "is_deepspeed_enabled", True)),
             refusal(lambda trainer: setattr(trainer, "is_fsdp_enabled", True)),
             refusal(lambda trainer: setattr(trainer, "__class__", Annealing)),
+            refusal(lambda trainer: setattr(trainer, "__class__", Starting)),
         ]
 
     words = ["gradient_accumulation_steps=2", "multiple", "auto_find", "DeepSpeed", "FSDP"]
-    for message, word in zip(instep.launch(work), [*words, "trainer.seen"], strict=True):
+    for message, word in zip(instep.launch(work), [*words, *["trainer.seen"] * 2], strict=True):
         assert word in message
 
 

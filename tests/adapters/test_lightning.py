@@ -13,6 +13,7 @@ from tests.processes import INSTEP, Running, run, slow, under, worker_pids
 
 pytestmark = pytest.mark.timeout(600)
 KINDS = ["plateau", "hooks", "cosine", "own generator", "stream", "limited", "untidy", "averaged"]
+KINDS += ["shuffling stream"]
 SCRIPT = ["-m", "tests.adapters.lightning"]
 
 
@@ -110,9 +111,31 @@ def test_a_signal_saves_and_another_launcher_goes_on():
     job = Running(*under("instep", 3, *SCRIPT, "--pause", 0.5))
     job.wait_for("worker 1 of step 4 ")
     os.kill(worker_pids(job.output)[1], signal.SIGTERM)
-    assert "last.ckpt at step" in job.finish(143)
+    assert "run/last.ckpt" in job.finish(143)
     assert "of step 3 " not in run(*under("torchrun", 2, *SCRIPT, "--resume"))
     assert Path("fingerprint").read_text() == expected
+
+
+@pytest.mark.slow
+def test_a_signal_in_an_epochs_last_step_loses_no_epoch():
+    def work():
+        from tests.adapters import lightning
+
+        class Signalling(lightning.callbacks.Timer):
+            def on_before_optimizer_step(self, trainer, *_):
+                if trainer.global_step == 3:
+                    signal.raise_signal(signal.SIGTERM)
+
+        def fit(folder, more=(), resume=None):
+            trainer, arguments = lightning.make("cosine", folder, 0, more)
+            instep.prepare(trainer).fit(*arguments, ckpt_path=resume)
+            return trainer.global_step, arguments[0].state_dict()
+
+        with pytest.raises(SystemExit):
+            fit("run", [Signalling()])
+        return fit("run", resume="last"), fit("whole")
+
+    assert_agree(*instep.launch(work))
 
 
 @pytest.mark.slow
@@ -128,6 +151,14 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
 
         def manual(model, loader):
             model.automatic_optimization = False
+            return model, loader
+
+        class Twice(torch.optim.SGD):
+            def step(self, closure):
+                return closure(), closure()
+
+        def twice(model, loader):
+            model.configure_optimizers = lambda: Twice(model.parameters())
             return model, loader
 
         def own_data(model, _):
@@ -150,13 +181,14 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
             refusal(strategy="ddp"),
             refusal(lambda model, loader: (model, [loader, loader])),
             refusal(own_data),
+            refusal(twice),
             refusal(val_check_interval="00:00:30:00"),
         ]
 
     loaded, messages = instep.launch(work, workers=3)
     assert sorted(index for each in loaded for index in each) == sorted([*range(53)] * 3)
     words = ["accumulate_grad_batches=3", "manual", "DDPStrategy", "several loaders", "differ"]
-    words.append("in time")
+    words += ["twice", "in time"]
     for message, word in zip(messages, words, strict=True):
         assert word in message
 

@@ -328,3 +328,23 @@ def test_a_checkpoint_that_a_resume_would_refuse_is_not_gone_back_to_or_forked()
     flip(largest_file(instep.SavedRun("run").checkpoint(2)), -9)
     assert "is damaged" in refusal("run", rewind_to=2) and saved_steps("run") == [2, 3, 4]
     assert not Path("run/checkpoints/rewinds.json").exists()
+
+
+def test_a_damaged_best_does_not_keep_later_ones_from_being_the_best():
+    def work(world, scores):
+        model, keep = mlp(), instep.Keep(highest="score")
+        loader = instep.Loader(points(20), 4)
+        trainer = instep.Trainer(
+            world, model, sgd(model), cross_entropy, loader, run_dir="run", keep=keep
+        )
+        for batch in trainer.batches(len(scores)):
+            trainer.step(batch)
+            trainer.save(score=scores[trainer.steps - 1])
+
+    on_all(1, work, [1, 9])
+    for each in instep.SavedRun("run").checkpoints()[1:]:
+        serial = Path(each.path).name[:6]
+        flip(next(Path("run/checkpoints/data").glob(f"{serial}-*shared.json")), 20)
+    on_all(1, work, [1, 7, 8, 2])
+    assert instep.SavedRun("run").checkpoint("best").steps == 3
+    assert "--checkpoint best" in str(CliRunner().invoke(main.instep, "export run best").exception)

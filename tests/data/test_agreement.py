@@ -1,12 +1,14 @@
 """The workers, and a resume, have the script's own data."""
 
 import random
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 import instep
 from tests.processes import contents, error_on, on_all
@@ -72,8 +74,11 @@ def relabelled(shift):
         lambda world: Subset(points(60), np.random.default_rng().permutation(60)[:48].tolist()),
         lambda world: relabelled(world.rank),
         lambda world: [(f"line {n * (1 + world.rank)}", 0) for n in range(30)],
+        lambda world: [(Path(f"/data/{n + world.rank}/scan.nii"), 0) for n in range(30)],
+        lambda world: [SimpleNamespace(x=x) for x in points(30).tensors[0].roll(world.rank, 0)],
+        lambda world: TensorDataset(288 + 0.3 * points(30).tensors[0].roll(world.rank, 0)),
     ],
-    ids=["split by rank", "an unseeded split", "labels from a set", "text"],
+    ids=["by rank", "unseeded", "labels from a set", "text", "paths", "objects", "an offset"],
 )
 def test_workers_whose_data_sets_differ_are_stopped(make):
     def work(world):
@@ -102,6 +107,7 @@ class Varying(Dataset):
             label,
             inputs * (1 + 1e-6 * self.rank),
             f"/host{self.rank}/{index}.jpg",
+            f"../mount{self.rank}/{index}/scan.nii",
         )
 
 
@@ -127,3 +133,23 @@ def test_a_resume_on_other_data_of_the_same_length_is_refused_unless_it_is_meant
     assert contents("run") == before
     assert on_all(2, lambda world: work(world, 1, 2, override="data")) == [6, 6]
     assert on_all(1, work, 1, 3) == [9]
+
+
+@pytest.mark.parametrize("place", ["collate_fn", "stream"])
+def test_labels_that_are_numbered_otherwise_are_stopped_where_no_sample_shows_it(place):
+    def work(world, is_reversed, folder=None):
+        names = ["cat", "dog", "fox"]
+        numbers = {name: n for n, name in enumerate(names[::-1] if is_reversed else names)}
+        rows = [(x, names[y]) for x, y in points(12)]
+
+        def numbered(rows):
+            return [(x, numbers[name]) for x, name in rows]
+
+        trial = Trial(data=rows, collate_fn=lambda rows: default_collate(numbered(rows)))
+        if place == "stream":
+            trial = Trial(data=instep.Stream(lambda lane, lanes: numbered(rows[lane::lanes])))
+        train(trial.trainer(world, run_dir=folder))
+
+    assert "the dict that has 'cat'" in error_on(2, lambda world: work(world, world.rank))
+    on_all(2, work, False, "run")
+    assert "other data: the dict" in error_on(2, work, True, "run")

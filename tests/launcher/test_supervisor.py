@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from instep.launcher.worker import Script
 from tests.processes import (
     INSTEP,
     Running,
@@ -219,3 +220,14 @@ def test_idle_threads_spin_briefly_unless_the_user_chooses(chosen, spins, tmp_pa
     shown = {"OMP_DISPLAY_ENV": "verbose", **chosen}
     output = run(*INSTEP, "run", "-w", 2, tmp_path / "nothing.py", env=shown)
     assert f"GOMP_SPINCOUNT = '{spins}'" in output
+
+
+def test_the_scripts_own_modules_may_set_variables_before_torch_loads():
+    Path("package").mkdir()
+    Path("torch_setup.py").touch()
+    Path("train.py").write_text("import torch_setup\nimport torch")
+    Path("package/train.py").write_text("from package import settings\nimport torch")
+    assert not Script("train.py", ()).imports_torch_first()
+    assert not Script("package.train", (), is_module=True).imports_torch_first()
+    Path("plain.py").write_text("import os\nimport torch")
+    assert Script("plain.py", ()).imports_torch_first()

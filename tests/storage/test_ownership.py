@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import instep
 from instep.report import page
 from instep.storage.pretrained import is_folder
-from tests.processes import contents, slow
+from tests.processes import contents, error_on, slow
 from tests.reference import cross_entropy, mlp, points, sgd
 
 RUNS = ("a", "b", "c")
@@ -133,7 +133,7 @@ def test_export_replaces_its_own_file_and_no_other():
     for name in ("out.pt", "out.safetensors") * 2:
         instep.SavedRun("run").export(name)
     before = contents(".")
-    for name in ("train.py", "best", "new/"):
+    for name in ("train.py", "best", "new/", "run/run.json"):
         with pytest.raises(instep.InstepError):
             instep.SavedRun("run").export(name)
     assert contents(".") == before
@@ -212,3 +212,29 @@ def test_a_fork_goes_back_to_a_best_that_came_after_its_start():
 @pytest.mark.parametrize("name", ["out/llama-3.2-1b", "out/v1.5/", "out", "s3://bucket/a.b/model"])
 def test_a_name_without_a_suffix_is_a_folder(name):
     assert is_folder(name) and not is_folder(f"{name}.pt")
+
+
+def test_rows_that_the_script_adds_to_the_log_are_not_erased():
+    def work(_):
+        for batch in (trainer := trainer_in("run")).batches(4):
+            trainer.step(batch)
+            with open("run/metrics.jsonl", "a") as log:
+                log.write('{"mine": 1}\n')
+
+    assert "has added rows" in error_on(1, work)
+    error_on(1, work, kind=instep.CheckpointError)
+    assert b"mine" in Path("run/metrics.jsonl").read_bytes()
+
+
+def test_the_loops_own_export_and_a_copy_of_a_piece_stay():
+    trainer = trainer_in("run", keep=1)
+    for batch in trainer.batches(4):
+        trainer.step(batch)
+        if trainer.steps == 2:
+            trainer.save(now=True)
+            trainer.export("run/model.pt")
+            best, piece = Path("run/model.pt").read_bytes(), max(Path("run").rglob("0*tensors"))
+            (copy := Path(f"{piece}.bak")).write_bytes(piece.read_bytes())
+    trainer = trained_to(trainer_in("run", keep=1), 6)
+    assert Path("run/model.pt").read_bytes() == best and copy.exists()
+    assert torch.equal(torch.load("run/model.instep.pt")["0.bias"], trainer.model[0].bias)

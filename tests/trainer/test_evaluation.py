@@ -264,3 +264,14 @@ def test_a_mean_over_columns_counts_for_its_batchs_samples(workers):
         wanted = {name: float(value) for name, value in values(mlp(), points(23)[:]).items()}
     found = on_all(workers, instep.evaluate, mlp(), values, instep.Loader(points(23), 10))
     assert found == [pytest.approx(wanted)] * workers
+
+
+@pytest.mark.cpu_only
+def test_a_sum_for_each_class_is_a_table_also_where_a_batch_has_as_many_samples():
+    def counts(_, batch):
+        hot = F.one_hot(batch[1], 3)
+        return {"bins": instep.Sum(batch[1].bincount(minlength=3)), "hot": instep.Sum(hot.sum(0))}
+
+    (found,) = on_all(1, instep.evaluate, mlp(), counts, instep.Loader(points(12), 3))
+    expected = points(12).tensors[1].bincount().tolist()
+    assert found["bins"].tolist() == found["hot"].tolist() == expected

@@ -1,5 +1,9 @@
 """Ordinary code around the training that a check or a measurement must not disturb."""
 
+import random
+from collections import OrderedDict
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +12,7 @@ from torch.optim import lr_scheduler
 
 import instep
 from instep.base.generators import generators_in
+from tests.data import test_agreement
 from tests.processes import error_on, on_all
 from tests.reference import cross_entropy, mlp, points
 
@@ -90,6 +95,11 @@ class Settings:
     noise = np.random.default_rng()
 
 
+@dataclass(slots=True)
+class Slotted:
+    noise: object
+
+
 class ThroughAHelper:
     def __getitem__(self, index):
         return self.load()
@@ -104,6 +114,11 @@ class ThroughAHelper:
         lambda rows: [NOISE.random() for _ in rows],
         lambda: Settings.noise.random(),
         ThroughAHelper(),
+        lambda: test_agreement.SHARED.random(),
+        lambda noise=NOISE: noise.random(),
+        Slotted(NOISE),
+        OrderedDict(noise=NOISE),
+        random.Random(0).random,
     ],
 )
 def test_a_generator_is_found_where_scripts_keep_it(holder):

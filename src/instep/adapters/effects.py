@@ -48,13 +48,14 @@ class Effects:
     def __init__(
         self,
         world: instep.World,
-        roots: Mapping[str, dict[str, Any]],
+        watched: Mapping[str, Any],
         model: torch.nn.Module,
         rules: Mapping[Path, str],
     ) -> None:
         self._world, self._rules = world, dict(rules)
         self._layers = batch_norms(model)
-        self.roots = dict(roots)
+        self.roots = {name: vars(each) for name, each in watched.items()}
+        self._classes = {name: type(each) for name, each in watched.items()}
         saved = model.state_dict().keys()
         for name, module in model.named_modules():
             own = [key for key, _ in module.named_buffers(recurse=False)]
@@ -96,6 +97,9 @@ class Effects:
             return [path, "union", None, after.content]
         if type(after.value) is list and (items := appended(before, after)) is not None:
             return [path, "append", None, items]
+        if before is None and len(path) == 2:  # A count may begin in the class's body.
+            inherited = getattr(self._classes.get(path[0]), path[1], None)
+            old = inherited if _is_number(inherited) else None
         return [path, None, old, after.content]
 
     def needs_a_trial(self, outcome: Outcome) -> bool:
@@ -133,17 +137,18 @@ class Effects:
         try:
             first_loss, once = again({})
             second_loss, twice = again({})
-            if first_loss is not None and not torch.allclose(
-                first_loss, second_loss, 1e-5, 0, True
-            ):
-                cause = "changes with each micro-batch, and the loss reads it"
-                raise _refusal(cause, *paths)
+            _require_unread(first_loss, [second_loss], paths)
             numbers = {path: value for path, value in once.items() if _is_number(value)}
             far = {path: _FAR * (1 + abs(value)) for path, value in numbers.items()}
             starts = [{p: numbers[p] + sign * far[p] for p in numbers} for sign in (1, -1)]
-            ends = starts
+            ends, moving, losses = starts, [], []
             with suppress(Exception):  # Such values may be nonsense to the script.
                 ends = [again(each)[1] for each in starts] if numbers else starts
+                # One that keeps any value is a constant, which the loss may read.
+                pairs = list(zip(starts, ends, strict=True))
+                moving = [p for p in numbers if not all(equal(s[p], e.get(p)) for s, e in pairs)]
+                losses = [again(numbers | {p: s[p] for p in moving})[0] for s in starts if moving]
+            _require_unread(first_loss, losses, moving)
         finally:
             start.restore()
             self._world.set_generator_state(generators)
@@ -194,6 +199,12 @@ class Effects:
 
 
 _CHOICES = {"max": max, "min": min}
+
+
+def _require_unread(loss: Any, with_other_values: list[Any], paths: list[Path]) -> None:
+    others = () if loss is None else with_other_values
+    if not all(each is not None and torch.allclose(loss, each, 1e-5, 0, True) for each in others):
+        raise _refusal("changes with each micro-batch, and the loss reads it", *paths)
 
 
 def _ordinary(new: Any) -> Any:

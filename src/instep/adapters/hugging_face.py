@@ -86,7 +86,7 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
     is_sentences = any(k.__module__.startswith("sentence_transformers") for k in type(args).__mro__)
     if is_sentences and args.parallel_mode.value == "distributed":
         # Under a launcher it has turned this on, and kept no record of what the script had said.
-        args.dataloader_drop_last = _script_says(r"dataloader_drop_last\W+[Tt]rue")
+        args.dataloader_drop_last = _script_says(r"(?m)^[^#\n]*dataloader_drop_last\W+[Tt]rue")
     for loss in _losses_of(trainer.loss) if is_sentences else ():
         if getattr(loss, "gather_across_devices", False):  # In one process it does nothing.
             loss.gather_across_devices = False
@@ -97,7 +97,7 @@ def prepare(trainer: Any, global_batch: int | None, exact: bool) -> None:
 
 def _refuse_what_cannot_work(trainer: Any) -> None:
     args, optimizer = trainer.args, str(trainer.args.optim).lower()
-    names = [kind.__name__ for kind in type(trainer).__mro__]
+    names = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__[:4] == "trl."]
     is_split = trainer.is_model_parallel or getattr(args, "parallelism_config", None)
     is_split = is_split or getattr(trainer, "is_distributed_loading_by_transformers", False)
     in_the_pass = "lomo" in optimizer or "layerwise" in optimizer
@@ -256,6 +256,7 @@ class _Dealing(_Trainer):
         plain, step = super().training_step, inputs.step
 
         def run(number: int) -> tuple[Any, Any]:
+            self.accelerator.sync_gradients = number == len(step) - 1
             with self._noting_logs() as logged:
                 loss = plain(model, fresh(step[number]), *arguments, **options)
             return loss, (loss, logged)
@@ -266,6 +267,7 @@ class _Dealing(_Trainer):
                 if callable(getattr(each, "train", None)):
                     each.train()
             inputs.shared["outcomes"] = self._steps().train(self.state.global_step, step, run)
+            self.accelerator.sync_gradients = len(step) == 1
         return self._apply(inputs)
 
     @contextmanager
@@ -367,18 +369,24 @@ class _Agreeing(TrainerCallback):
         self._trainer.instep.steps.begin_training(getattr(optimizer, "optimizer", optimizer))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._is_stopping = self._agree(control, bool(self._trainer.instep.signals))
-        control.should_save |= self._is_stopping
+        # After an epoch's last step a resume would leave out its evaluation and its hooks.
+        self._save_if_signalled(args, control, may_stop=self._trainer.instep.feed.place[1] > 0)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._save_if_signalled(args, control, may_stop=True)
+
+    def _save_if_signalled(self, args: Any, control: Any, may_stop: bool) -> None:
+        self._is_stopping = self._agree(control, bool(self._trainer.instep.signals)) and may_stop
+        if self._is_stopping:
+            control.should_save, args.save_only_model = True, False
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._agree(control, False)
         control.should_save |= self._is_stopping
 
-    on_epoch_end = on_evaluate
-
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._agree(control, False)  # By then worker 0 has written all of it.
-        if self._is_stopping:
+        if self._is_stopping and not control.should_training_stop:
             self._trainer.instep.world.note(f"saved at step {state.global_step}, after a signal.")
             raise SystemExit(STOPPED)
 

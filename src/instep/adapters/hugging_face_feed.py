@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderDispatcher
 
 import instep
 
@@ -71,7 +72,7 @@ class Feed:
         """At a loader's end, `gather_for_metrics` cuts its result to the last batch's samples."""
         if hasattr(self._loader, "begin"):
             self._loader.end_of_dataloader = is_at_end
-            if not _has_length(self._loader):
+            if isinstance(self._loader, DataLoaderDispatcher):
                 self._loader.remainder = step.sizes[-1] if is_at_end else -1
 
 

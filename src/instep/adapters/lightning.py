@@ -220,7 +220,11 @@ class _Dealing(_Base):
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def optimizer_step(self, optimizer: Any, closure: Any, *arguments: Any, **options: Any) -> Any:
+        calls = count()
+
         def with_gradients() -> Any:
+            if next(calls):
+                raise refusal("an optimizer that runs a step twice", "Use instep.Engine for it.")
             loss = closure()
             self._put_back()  # For a step whose micro-batches were skipped.
             return loss
@@ -263,6 +267,10 @@ class _Dealing(_Base):
             with ExitStack() as stack:
                 self._is_inside = True
                 stack.callback(setattr, self, "_is_inside", False)
+                if stage == "train":
+                    progress = self.trainer.fit_loop.epoch_loop.batch_progress
+                    stack.callback(setattr, progress, "is_last_batch", progress.is_last_batch)
+                    progress.is_last_batch = step.is_last and number == len(step) - 1
                 is_ready = self.shows_batches and number == self.place[1]
                 batch = (
                     fresh(arguments[0])
@@ -343,6 +351,8 @@ class _Agreeing:
         if restored and not restored[1] and loop.restarted_on_train_batch_end:
             # Lightning starts the next epoch's count only once this has reached a stream's length.
             loop.batch_progress.current.completed = trainer.num_training_batches
+        if restored and not restored[1] and trainer.fit_loop.restarted_on_epoch_start:
+            loop.batch_progress.reset_on_run()  # It still has the count of the epoch before.
         self._signals: list[int] = []
         self._handling = ExitStack()
         self._handling.enter_context(noting_signals(self._signals))
@@ -365,7 +375,7 @@ class _Agreeing:
         trainer.should_stop, is_signalled = map(any, zip(*decided, strict=True))
         if is_signalled and may_stop:
             trainer.save_checkpoint(path := world.broadcast(_path_of_the_last(trainer)))
-            world.note(f"saved {path} at step {trainer.global_step}, after a signal.")
+            world.note(f"saved at step {trainer.global_step}, after a signal: ckpt_path={path!r}")
             raise SystemExit(STOPPED)
 
 

@@ -1,9 +1,11 @@
 """What Lightning's loops get in place of a loader."""
 
+import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from itertools import chain
 from operator import call
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,11 @@ class Feed:
         self.loader, self._strategy, self._trains = loader, strategy, trains
         steps, trainer = strategy.steps, strategy.trainer
         size = (lambda: trainer.accumulate_grad_batches) if trains else steps.evaluated_at_once
+        # Lightning would set this later, when the dealer has made its own loader.
+        seeds_processes = os.environ.get("PL_SEED_WORKERS") == "1"
+        if seeds_processes and getattr(loader, "worker_init_fn", 0) is None:
+            seeding = import_module(strategy.pl.seed_everything.__module__)
+            loader.worker_init_fn = partial(seeding.pl_worker_init_function, rank=0)
         self.dealer = instep.Dealer(steps, loader, size)
 
     def __getattr__(self, name: str) -> Any:

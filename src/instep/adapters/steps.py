@@ -43,8 +43,7 @@ class Steps:
         together.anchor = nn.Parameter(torch.zeros((), device=world.device))
         #: It trains nothing, so it serves before the framework has made an optimizer.
         self.engine = instep.Engine(world, together, torch.optim.SGD([together.anchor]))
-        roots = {name: vars(each) for name, each in watched.items()}
-        self.effects = Effects(world, roots, together, rules)
+        self.effects = Effects(world, watched, together, rules)
 
     def begin_training(self, optimizer: torch.optim.Optimizer) -> None:
         (_, model), *others = self._modules.items()

@@ -5,15 +5,17 @@ draws. They are seeded with the global ones.
 """
 
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
+
+from instep.tracebacks import is_users
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = (np.random.random.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -24,42 +26,52 @@ _MOST_ITEMS, _MOST_OBJECTS = 64, 2000
 
 def generators_in(*holders: Any) -> list[Any]:
     """In an order that is the same on every worker."""
-    found: list[Any] = []
+    found = (each for each in objects_in(*holders) if isinstance(each, _GENERATORS))
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def objects_in(*holders: Any) -> Iterator[Any]:
+    """What they hold and what their code names, the nearest first."""
     unvisited, seen = deque(holders), {id(each) for each in _GLOBAL}
     while unvisited and len(seen) < _MOST_OBJECTS:
         if not isinstance(value := unvisited.popleft(), _PLAIN) and id(value) not in seen:
             seen.add(id(value))
+            yield value
             if not isinstance(value, _GENERATORS):
                 unvisited += _held_by(value)
-            elif not isinstance(value, random.SystemRandom):
-                found.append(value)
-    return found
 
 
 def _held_by(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict):
-        if len(value) <= _MOST_ITEMS:  # A copy, since another thread may be changing it.
-            yield from list(value.values() if type(value) is dict else value)
-    elif type(value) is ConcatDataset:
+    kind = type(value)
+    base: Any = next((each for each in (list, tuple, dict) if issubclass(kind, each)), None)
+    if base and base.__len__(value) <= _MOST_ITEMS:  # A copy: another thread may be changing it.
+        yield from list(dict.values(value) if base is dict else base.__iter__(value))
+    if kind in (list, tuple, dict, OrderedDict):
+        return
+    if kind is ConcatDataset:
         yield from value.datasets
     elif isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
-    elif isinstance(value, MethodType):
-        yield from (value.__self__, value.__func__)
+    elif isinstance(value, MethodType | BuiltinMethodType):
+        yield from (value.__self__, getattr(value, "__func__", None))
     elif isinstance(value, FunctionType):
         names = _names_in(value.__code__)
         for each in map(value.__globals__.get, names):
             yield each
-            if isinstance(each, type):  # A class that holds a script's settings.
+            # A class that holds a script's settings, or another of the script's files.
+            is_own = type(each) is ModuleType and is_users(vars(each).get("__file__") or "<string>")
+            if is_own or isinstance(each, type):
                 yield from (vars(each).get(name) for name in names)
+        yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         yield from (
             cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
         )
     else:
         yield from list(getattr(value, "__dict__", {}).values())
+        yield from (getattr(value, name, None) for name in getattr(kind, "__slots__", ()))
         names = ["__getitem__", "__call__", "__iter__"]
         for name in names:  # It grows by what those methods refer to.
-            yield (method := getattr(type(value), name, None))
+            yield (method := getattr(kind, name, None))
             if isinstance(method, FunctionType):
                 names += [each for each in _names_in(method.__code__) if each not in names]
 

@@ -24,7 +24,7 @@ class Best:
         #: The training may change the model, or swap it back, before the loop next saves.
         self._weights: dict[str, Any] | None = None
         self._is_saved = self._was_measured = self._has_evaluated = False
-        self._data: Any = None
+        self._data: Any = ()
 
     @property
     def is_wanted(self) -> bool:
@@ -39,7 +39,8 @@ class Best:
         """
         value = logged.get(self._metric or "", logged.get(f"eval/{self._metric}"))
         self._has_evaluated = True
-        if value is None or not (in_loop or self._record is None or data is self._data):
+        is_same = list(map(id, data)) == list(map(id, self._data))
+        if value is None or not (in_loop or self._record is None or is_same):
             return False
         self._data = data
         return self.consider(value, model, steps)

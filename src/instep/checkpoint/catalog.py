@@ -147,7 +147,7 @@ class Catalog:
         marks = {
             e: self.manifest(e)["best"]
             for e in listing.entries
-            if not e.is_damaged and "best" in self.manifest(e)
+            if not e.is_damaged and e not in self.damaged and "best" in self.manifest(e)
         }
         found: dict[tuple[str, str], Entry] = {}
         if current and (due := self.manifest(current[0]).get("best_so_far")):

@@ -84,8 +84,9 @@ def fork(source: OwnedFolder, entry: Entry, target: OwnedFolder, asked: Which = 
             raise CheckpointError(f"{source.location}/{CHECKPOINTS}/{name} has just been removed.")
         return data
 
-    if (described := source.read("run.json")) is not None:
-        target.write("run.json", json_bytes(json.loads(described) | {"marks": True}, indent=2))
+    with suppress(ValueError):  # The resume writes it anew.
+        described = json.loads(source.read("run.json") or b"")
+        target.write("run.json", json_bytes(described | {"marks": True}, indent=2))
     logs.replace(METRICS, _log_up_to(source, listing, entry))
     logs.add_event("fork", step=entry.steps, source=source.location)
     logs.upload()

@@ -3,13 +3,13 @@
 import copy
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from instep.base.state import Restored, Snapshot
 from instep.checkpoint.run_state import OnChange
@@ -47,10 +47,10 @@ class Hyperparameters:
         #: What the script gave when the run began, or when it last overrode a setting.
         self._in_force = self._as_given()
         self._override = set(override)
-        if unknown := self._override - {"config", "data", "state", *self._in_force}:
+        if unknown := self._override - {"config", "data", "layers", "state", *self._in_force}:
             raise UsageError(
                 f"override names {unknown.pop()!r}. It takes some of {', '.join(self._in_force)}, "
-                "config, data and state. A scheduler goes by its key in state."
+                "config, data, layers and state. A scheduler goes by its key in state."
             )
 
     def _as_given(self) -> Settings:
@@ -64,14 +64,26 @@ class Hyperparameters:
                     elif "max_lr" in group:  # OneCycleLR keeps its settings only here.
                         found.setdefault("lr", {})[f"{number}.{index}.{name}"] = _plain(value)
         for name, state in self._fresh.items():
-            found[name] = dict(_flattened(state, ""))
+            found[name] = {"class": type(self._schedulers[name]).__name__}
+            found[name] |= dict(_flattened(state, ""))
         return found
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared["hyperparameters"] = self._in_force
+        snapshot.shared |= {"hyperparameters": self._in_force, "factors": self._factors()}
+
+    def _factors(self) -> dict[str, list[float]]:
+        """A `LambdaLR`'s settings are in its functions, of which only the values can be seen."""
+        return {
+            name: [float(function(each.last_epoch)) for function in each.lr_lambdas]
+            for name, each in self._schedulers.items()
+            if isinstance(each, LambdaLR)
+        }
 
     def select(self, restored: Restored) -> None:
-        for name, what, old, new in self._changes(self._recorded(restored)):
+        self._refuse(self._changes(self._recorded(restored)), restored)
+
+    def _refuse(self, changes: Iterable[tuple[str, str, Any, Any]], restored: Restored) -> None:
+        for name, what, old, new in changes:
             if name not in self._override:
                 raise CheckpointError(
                     f"{what[0].upper()}{what[1:]} is {new} in the script, but {old} in the run in "
@@ -82,6 +94,14 @@ class Hyperparameters:
     def load(self, restored: Restored) -> None:
         given, recorded = self._in_force, self._recorded(restored)
         changes, self._in_force = list(self._changes(recorded)), dict(recorded)
+        before = restored.shared.get("factors", {})
+        changes += [
+            (name, f"state[{name!r}]'s factor for this step", old, new)
+            for name, now in self._factors().items()
+            for old, new in zip(before.get(name, ()), now[:1], strict=False)
+            if not math.isclose(old, new)
+        ]
+        self._refuse(changes, restored)
         for name, *change in changes:
             self._in_force[name] = given[name]
             self._apply(name)

@@ -79,8 +79,8 @@ class Resume:
             )
 
         def has_results() -> bool:
-            there = [n for n in ("model.pt", "summary.json") if folder.files.size(n) is not None]
-            return any(map(folder.files.is_free, there))
+            own = map(folder.files.free_name, ("model.pt", "summary.json"))
+            return any(folder.files.size(name) is not None for name in own)
 
         if any(folder.on_writers("resuming", has_results)):
             raise CheckpointError(

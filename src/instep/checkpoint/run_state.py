@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import internals
 from instep.base import rng
 from instep.base.state import Restored, Snapshot
 from instep.checkpoint import encoding
+from instep.checkpoint.attributes import Attributes
 from instep.comm.collectives.group import first_difference
 from instep.errors import CheckpointError, UsageError, name_some
 from instep.tensors import checksums, shards
-from instep.tensors.weights import match_strides, plain_name
+from instep.tensors.weights import match_strides
 from instep.version import __version__
 from instep.world import World
 
@@ -44,9 +44,9 @@ class Settings:
         snapshot.manifest |= {"arithmetic": self._world.arithmetic(), "facts": self._facts}
 
     def select(self, restored: Restored) -> None:
-        self.changes(restored.manifest, restored.run)
+        self._changes(restored.manifest, restored.run)
 
-    def changes(self, manifest: Mapping[str, Any], run: str) -> list[tuple[str, Any, Any]]:
+    def _changes(self, manifest: Mapping[str, Any], run: str) -> list[tuple[str, Any, Any]]:
         """Those that `override` allows. Any other is an error."""
         layers = {name: kind for name, kind in self._facts.items() if name.startswith(LAYER)}
         saved = {
@@ -54,7 +54,8 @@ class Settings:
         }
         facts, changes = layers | saved, []
         for name in {**facts, **self._facts}:
-            may_change = ("config" if name.startswith(CONFIG) else name) in self._override
+            kind = "config" if name.startswith(CONFIG) else name
+            may_change = ("layers" if name.startswith(LAYER) else kind) in self._override
             if may_change and facts.get(name) != self._facts.get(name):
                 changes.append((name, facts.pop(name, None), self._facts.get(name)))
                 facts |= {name: self._facts[name]} if name in self._facts else {}
@@ -62,12 +63,14 @@ class Settings:
             raise CheckpointError(
                 f"{run} holds another run: {found[0]} was {found[1]} and is "
                 f"now {found[2]}. Change that back, or give this run a folder of its own."
+                + ' To go on with it, pass override=["layers"].'
+                * found[0].startswith(LAYER)
             )
         return changes
 
     def load(self, restored: Restored) -> None:
         self._world.note(f"resuming at step {restored.manifest['steps']} from {restored.path}")
-        for change in self.changes(restored.manifest, restored.run):
+        for change in self._changes(restored.manifest, restored.run):
             self._on_change(*change)
         before, now = restored.manifest["arithmetic"], self._world.arithmetic()
         if self._world.exact and before != now:
@@ -97,10 +100,15 @@ class UserState:
     """
 
     def __init__(
-        self, world: World, model: nn.Module, objects: Mapping[str, Any], may_change: bool
+        self,
+        world: World,
+        model: nn.Module,
+        objects: Mapping[str, Any],
+        attributes: Attributes,
+        may_change: bool,
     ) -> None:
         self._world, self._model, self._objects = world, model, objects
-        self._may_change, self._first_attributes = may_change, self._attributes()
+        self._attributes, self._may_change = attributes, may_change
         for name, value in objects.items():
             stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
             if not stateful and not isinstance(value, dict):
@@ -110,34 +118,10 @@ class UserState:
                 )
             encoding.Encoder(f"state[{name!r}]").encode({"state": state_of(value)})
 
-    def _modules(self) -> dict[str, nn.Module]:
-        """One of `state` has its own name, and a layer of the model a name with a leading dot."""
-        roots = {k: v for k, v in self._objects.items() if isinstance(v, nn.Module)}
-        layers = {
-            f"{name}.{plain_name(path)}": layer
-            for name, root in (roots | {"": self._model}).items()
-            for path, layer in root.named_modules()
-        }
-        return layers | roots
-
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        """A module's own numbers, such as a temperature, and its mode are in no state dict."""
-        found: dict[tuple[str, str], Any] = {}
-        for name, module in self._modules().items():
-            # A layer's flag or length may stand for something that no checkpoint has.
-            kinds: Any = (int, float) if internals.is_all_in_state_dict(module) else ()
-            kinds = (int, float, bool) if name in self._objects else kinds
-            found |= {(name, k): v for k, v in vars(module).items() if type(v) in kinds}
-            found.pop((name, "training"), None)
-            if self._model.training and name.startswith(".") and not module.training:
-                found[name, "training"] = False
-        return found
-
     def save(self, snapshot: Snapshot) -> None:
         states = {name: state_of(value) for name, value in self._objects.items()}
         snapshot.shared["state"] = states
-        now, first = self._attributes(), self._first_attributes
-        snapshot.shared["attributes"] = {k: v for k, v in now.items() if first.get(k) != v}
+        snapshot.shared["attributes"] = self._attributes.to_save()
         if states and self._world.size > 1:
             mine = {name: checksums.of_value(state) for name, state in states.items()}
             if names := self._world.group.differing("checkpoint", mine):
@@ -171,15 +155,19 @@ class UserState:
 
     def load(self, restored: Restored) -> None:
         self.put_back(restored.shared["state"])
-        modules = self._modules()
+        modules, refill = self._attributes.modules(), self._refilling()
         for (name, key), value in restored.shared.get("attributes", {}).items():
             if name in modules:
-                setattr(modules[name], key, value)
+                setattr(modules[name], key, refill(getattr(modules[name], key, None), value))
+                self._attributes.restored.add((name, key))
 
-    def put_back(self, states: Mapping[str, Any]) -> None:
+    def _refilling(self) -> Callable[[Any, Any], Any]:
         modules = [self._model, *(v for v in self._objects.values() if isinstance(v, nn.Module))]
         tensors = (t for each in modules for t in (*each.parameters(), *each.buffers()))
-        refill = partial(_refill, set(map(_address, tensors)))
+        return partial(_refill, set(map(_address, tensors)))
+
+    def put_back(self, states: Mapping[str, Any]) -> None:
+        refill = self._refilling()
         # Dicts are last, since one may refer to a module's tensors.
         for name, value in sorted(self._objects.items(), key=lambda e: isinstance(e[1], dict)):
             load = load_state_dict if hasattr(value, "load_state_dict") else refill

@@ -60,5 +60,9 @@ def fork(run_dir: str, new_run_dir: str, checkpoint: str | None) -> None:
 @option("--trained-only", bool, None, "Leave out what the run has not changed.")
 def export(run_dir: str, file: str, checkpoint: str | None, trained_only: bool) -> None:
     """Write a checkpoint's weights to FILE: .safetensors, .pt, or a folder for from_pretrained."""
+    if checkpoint is None and (file == "best" or file.isdigit()):
+        raise instep.UsageError(
+            f"{file} would be a new folder. A checkpoint is chosen with --checkpoint {file}."
+        )
     instep.SavedRun(run_dir).export(file, checkpoint, trained_only=trained_only)
     print(file)

@@ -177,14 +177,19 @@ class _Loading(torch.utils.data.Dataset):
 
     def __init__(self, loader: DataLoader[Any], seed: int, is_indexed: bool) -> None:
         self._dataset: Any = loader.dataset if is_indexed else None
-        self._collate, self._seed = loader.collate_fn, seed
+        self._collate, self._seed, self._has_loaded = loader.collate_fn, seed, False
 
     def __getitem__(self, step: Step) -> Step:
-        forked = rng.ForkedRng(CPU, generators_in(self._dataset, self._collate))
-        with forked:
-            for number, rows in step.own.items():
+        planned, own = dict(step.own), generators_in(self._dataset, self._collate)
+        with (forked := rng.ForkedRng(CPU, own)):
+            for number, rows in planned.items():
                 forked.seed(self._seed, "batch", step.epoch, step.first + number)
                 step.own[number] = self._collate(self._fetch(rows))
+        if planned and not self._has_loaded:  # A collator may make its generator at its first call.
+            self._has_loaded = True
+            if len(generators_in(self._dataset, self._collate)) > len(own):
+                step.own = planned
+                return self[step]
         return step
 
     def _fetch(self, rows: list[Any]) -> list[Any]:

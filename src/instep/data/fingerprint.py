@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from numbers import Real
 from typing import Any
 
@@ -20,7 +20,7 @@ from instep.world import World
 
 #: For each of some indices, a number for each field of that sample.
 Outlines = dict[int, list[float]]
-_SAMPLES, _MOST_FIELDS, _RELOADS = 8, 64, 4
+_SAMPLES, _MOST_FIELDS, _RELOADS = 8, 96, 4
 # Another processor or image library may round a sample otherwise.
 _TOLERANCE = 2e-3
 
@@ -73,7 +73,23 @@ def outlines(loader: Loader) -> Outlines:
     length = len(loader.dataset)
     indices = sorted({(length - 1) * each // (_SAMPLES - 1) for each in range(_SAMPLES)})
     rows = zip(indices, rows_aside(loader, indices), strict=True)
-    return {index: list(islice(_numbers(row), _MOST_FIELDS)) for index, row in rows}
+    fields = {index: list(islice(_fields(row), _MOST_FIELDS)) for index, row in rows}
+    # Hosts may keep the same files in different folders, so a path counts only by its end.
+    for place in range(_MOST_FIELDS):
+        texts = [
+            each for each in fields.values() if place < len(each) and type(each[place]) is bytes
+        ]
+        for each, end in zip(texts, _telling_ends([each[place] for each in texts]), strict=True):
+            each[place] = float(zlib.crc32(end))
+    return fields
+
+
+def _telling_ends(paths: list[bytes]) -> list[bytes]:
+    for parts in count(1):
+        ends = [b"/".join(each.split(b"/")[-parts:]) for each in paths]
+        if len(set(ends)) == len(set(paths)):
+            break
+    return ends
 
 
 def _differences(a: Outlines, b: Outlines) -> list[tuple[int, int]]:
@@ -86,21 +102,24 @@ def _differences(a: Outlines, b: Outlines) -> list[tuple[int, int]]:
     ]
 
 
-def _numbers(value: Any) -> Iterator[float]:
-    if isinstance(value, str | bytes):
-        # Hosts may keep the same files in different folders.
-        text = os.fsencode(value)
-        yield float(zlib.crc32(os.path.basename(text) if os.path.isabs(text) else text))
+def _fields(value: Any) -> Iterator[Any]:
+    """Numbers, and bytes for a text."""
+    if isinstance(value, str | bytes | os.PathLike):
+        yield os.fsencode(value)
     elif (fields := nested.fields_of(value)) is not None:
         for key in sorted(fields, key=str):
-            yield from _numbers(fields[key])
+            yield from _fields(fields[key])
     elif isinstance(value, list) and not all(isinstance(each, Real) for each in value):
         for each in value[:_MOST_FIELDS]:
-            yield from _numbers(each)
+            yield from _fields(each)
     elif (values := _as_array(value)) is not None:
         # Sums of what is never negative, which rounding changes only by its own small share.
-        weights = 1 + np.arange(values.size) * 0.618 % 1
-        yield from (float(values.clip(0) @ weights), float(-values.clip(None, 0) @ weights))
+        weights, middle = 1 + np.arange(values.size) * 0.618 % 1, values.sum() / (values.size or 1)
+        for part in (values.clip(0), -values.clip(None, 0), abs(values - middle)):
+            yield float(part @ weights)
+    else:  # Of an object's attributes, a time or a process's number need not be data.
+        held = getattr(value, "__dict__", {}).items()
+        yield from _fields({k: v for k, v in held if isinstance(v, torch.Tensor | np.ndarray)})
 
 
 def _as_array(value: Any) -> np.ndarray | None:

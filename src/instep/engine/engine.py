@@ -19,6 +19,7 @@ from instep.errors import whole_number
 from instep.internals import stage
 from instep.parallel.buffers import Rules
 from instep.parallel.sync import AllReduce, DiLoCo
+from instep.tensors import shards
 from instep.world import World
 
 #: Some of the engine's optimizers, or None for the default.
@@ -181,7 +182,7 @@ class Engine:
         batch = self._own_part(micro_batches, least=0)
         given = None if batch is micro_batches else micro_batches
         is_checked = start > 0 and self.parts.strategy.replicas == 1  # That reads all weights.
-        with nullcontext() if is_checked else self.averaged("map"):
+        with shards.usable(), nullcontext() if is_checked else self.averaged("map"):
             inference = Inference(self.world, self.model, self.autocast)
             key = self.parts.position.next_draws(continues=start > 0)
             return inference.map(fn, batch, given, key, start)

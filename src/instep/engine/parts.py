@@ -105,7 +105,7 @@ class Parts:
         if options.balance and is_free:
             self.speeds = Speeds(world.size)
             self.hooks.append(Pacing(group, self.speeds))
-        if shards.gathers and self.strategy.replicas == 1 and not shards.has_shards(model):
+        if not shards.has_shards(model):
             self.hooks.append(ServingShards())
         if shards.has_shards(model) and not options.compile:
             self.hooks.append(ExpectingGathers(group))

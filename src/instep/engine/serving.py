@@ -12,8 +12,9 @@ class ServingShards(Hook):
     """For a whole model with a sharded teacher: an idle worker goes on sending its shards."""
 
     def begin(self, this: Pass) -> bool:
-        exchanges[0].open(())
-        return True
+        if exchanges:
+            exchanges[0].open(())
+        return bool(exchanges)
 
     def end_micro_batches(self) -> Sequence[int]:
         exchanges[0].close(failed=True)

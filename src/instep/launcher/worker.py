@@ -45,7 +45,9 @@ class Script:
 
     def imports_torch_first(self) -> bool:
         """Whether none of the user's code runs before torch loads, and reads its variables."""
-        path = Path(f"{self.name.replace('.', '/')}.py" if self.is_module else self.name)
+        # A module within a package is never found so, and its `__init__` runs first.
+        path = Path(f"{self.name}.py" if self.is_module else self.name)
+        root = path.resolve().parent
         with suppress(OSError, SyntaxError, ValueError):
             for statement in ast.parse(path.read_bytes()).body:
                 match statement:
@@ -53,9 +55,9 @@ class Script:
                         continue
                     case ast.Import([ast.alias(name), *_]) | ast.ImportFrom(str(name), level=0):
                         package = name.partition(".")[0]
-                        if package.startswith("torch"):
-                            return True
-                        if not any((path.parent / f"{package}{e}").exists() for e in ("", ".py")):
+                        if not any((root / f"{package}{e}").exists() for e in ("", ".py")):
+                            if package.startswith("torch"):
+                                return True
                             continue
                 break
         return False

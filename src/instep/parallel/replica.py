@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer, SparseAdam
 
 from instep.comm.collectives.group import Group
+from instep.errors import UsageError
 from instep.parallel.buffers import Rules
 from instep.tensors import checksums, weights
 
@@ -31,7 +32,9 @@ class Replica:
             state = weights.live_state_dict(self.model)
             others = {k: repr(v) for k, v in state.items() if not isinstance(v, torch.Tensor)}
             mine = checksums.of_model(self.model), others, checksums.of_tensors(self.loose)
-            if len(group.first_two("starting", mine)) > 1:
+            if len(two := group.first_two("starting", mine)) > 1:
+                first, other = (each[2] for each in two.values())
+                refuse_another_order(first, other, "on some workers")
                 self.load_weights(group.broadcast("starting", self.weights()))
 
     def weights(self, copy: bool = False) -> dict[str, Any]:
@@ -43,3 +46,12 @@ class Replica:
         weights.load_plain_state_dict(self.model, saved["model"])
         for parameter, value in zip(self.loose, saved["loose"], strict=True):
             parameter.data.copy_(value)
+
+
+def refuse_another_order(first: list[int], other: list[int], where: str) -> None:
+    """Loose parameters have no names, and are known by the checksums of their first values."""
+    if first != other and sorted(first) == sorted(other):
+        raise UsageError(
+            f"The optimizer lists its parameters from outside the model in another order {where}. "
+            "Sort what comes from a set, or make them part of the model."
+        )

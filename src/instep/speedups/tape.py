@@ -91,8 +91,8 @@ class Tape(TorchDispatchMode):
     def _obstacle(self, operator: Any, args: Any, kwargs: Any, result: Any) -> str | None:
         if _READS_VALUES.intersection(operator.tags) and not _is_gather(operator, args):
             return f"reads a tensor's values ({operator})"
-        if operator.namespace == "c10d":
-            return f"exchanges values between workers ({operator})"
+        if operator.namespace in ("c10d", "profiler"):  # FSDP2 marks its gathers for the profiler.
+            return f"exchanges values between workers, or is profiled ({operator})"
         if self._device.type == "cpu":
             return None
         if _waits_for_the_device(operator, args):

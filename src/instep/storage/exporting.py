@@ -36,6 +36,8 @@ def order(name: str, described: Described) -> list[str]:
 
 def to_location(location: locations.Location, described: Described, fetch: Fetch) -> None:
     where, name = locations.split(location)
+    if name.endswith((".json", ".jsonl", ".html")):  # It could be one of a run's own files.
+        raise UsageError(f"{name} is no name for weights. End it in .pt or .safetensors.")
     (folder := locations.open_folder(where)).create()
     write(folder, name, described, fetch)
 

@@ -18,7 +18,10 @@ MARK = "written by instep"
 #: Another program's JSON file ends in this, since it could carry a key into files of its own.
 BLANK_MARK = b"\n \t \t\t \n"
 _ENDS = 512
-_PIECES = re.compile(r"checkpoints/data/\.?\d{6,}-[0-9a-f]{8}-(shared|worker-\d+)\b.*")
+_PIECES = re.compile(
+    r"checkpoints/data/\.?\d{6,}-[0-9a-f]{8}-(shared|worker(-\d+)+)\.(json|safetensors)"
+    r"(\.(instep-)?partial)?"
+)
 _A_CHECKPOINT = re.compile(r"checkpoints/\d{6,}-step-\d+(\.damaged)?")
 _IN_A_CHECKPOINT = re.compile(rf"{_A_CHECKPOINT.pattern}/(.+)")
 _FORMAT_1 = ("SHA256SUMS", "shared.pt", "workers.pt")
@@ -41,6 +44,8 @@ class OwnedFolder:
         """Whether there is no such file, or one that instep wrote."""
         if _PIECES.fullmatch(name) or (size := self.plain.size(name)) is None:
             return True
+        if name.startswith("checkpoints/data/"):  # Such as the user's copy of a piece.
+            return False
         if _A_CHECKPOINT.fullmatch(name):  # Only as a folder that has lost all its files.
             return f"{name.partition('/')[2]}/" in self.plain.sizes("checkpoints")
         if inner := _IN_A_CHECKPOINT.fullmatch(name):

@@ -81,6 +81,12 @@ class Pretrained:
         (folder := locations.open_folder(location)).create()
         for name in (*_ENTRIES, *texts, *self._files):
             folder.require_free(name)
+        other_kind = _ENTRIES[:2] if _ENTRIES[2] in texts else _ENTRIES[2:]
+        if there := [name for name in other_kind if folder.size(name) is not None]:
+            raise UsageError(
+                f"{folder.location} has {there[0]}, and from_pretrained cannot tell a model from "
+                "an adapter beside it. Give each a folder of its own."
+            )
         if _ENTRIES[1] in texts:  # Or after a kill it would name old files beside new ones.
             folder.remove([_ENTRIES[1]])
         for name, types in self._files.items():

@@ -44,6 +44,8 @@ def rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
         return same_class
     if isinstance(like, Mapping):
         return fields
+    if hasattr(like, "n_fields"):  # Such as what `torch.topk` returns.
+        return type(like)(tuple(fields.values()))
     if isinstance(like, tuple):
         return type(like)(*fields.values()) if hasattr(like, "_fields") else tuple(fields.values())
     record = copy.copy(like)  # `dataclasses.replace` would run `__post_init__` a second time.

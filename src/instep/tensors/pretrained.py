@@ -61,6 +61,12 @@ def _adapter(model: Any) -> Recipe | str:
     if not all(id(each) in keys for each in chosen.values()):
         return "peft reshapes this adapter's weights. Use its own save_pretrained"
     settings = model.peft_config[name].to_dict() | {"inference_mode": True}
+    if settings["task_type"] is None:  # `AutoPeftModel` then goes by the base's class.
+        kind = next(k for k in type(model.get_base_model()).__mro__ if k.__name__[:4] != "FSDP")
+        settings["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": kind.__module__,
+        }
     text = json.dumps(settings, indent=2, sort_keys=True, default=sorted)
     tensors = {plain_name(key): {"base": keys[id(mark)]} for key, mark in chosen.items()}
     return {"files": {"adapter_config.json": text}, "weights": "adapter_model", "tensors": tensors}

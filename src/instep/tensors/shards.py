@@ -3,7 +3,8 @@
 They are told by an attribute, because importing their class would slow every start.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -80,6 +81,14 @@ def whole(tensor: Any, call: str, wanted: bool = True) -> torch.Tensor | None:
         return gathers[tensor.device_mesh](tensor, call, wanted)
     tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
     return tensor if wanted else None
+
+
+@contextmanager
+def usable() -> Iterator[None]:
+    """Shards fail under `torch.inference_mode`, so where there are any the block leaves it."""
+    is_needed = gathers and torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if is_needed else nullcontext():
+        yield
 
 
 def refuse(what: str, value: Any) -> None:

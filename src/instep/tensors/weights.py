@@ -38,11 +38,30 @@ def plain_state_dict(model: nn.Module, copy: bool = False) -> dict[str, Any]:
 def load_plain_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
     """Shards that `state` lacks stay as they are."""
     # Filling the model's own dict keeps its metadata, without which modules assume an old layout.
+    _make_room_for_buffers(model, state)
     own = model.state_dict()
     for name, value in own.items():
-        if plain_name(name) in state or not shards.is_shard(value):
+        if plain_name(name) in state:
             own[name] = state[plain_name(name)]
+        elif not shards.is_shard(value):
+            raise ValueError(
+                f"it lacks {plain_name(name)}. If the loop changed the model's structure, as "
+                "pruning does, start a new run from SavedRun(...).weights()."
+            )
     model.load_state_dict(own)
+
+
+def _make_room_for_buffers(model: nn.Module, state: dict[str, Any]) -> None:
+    """One may be None until the first step, or expanded, which cannot be written to."""
+    modules = {plain_name(path): module for path, module in model.named_modules()}
+    for name, value in state.items():
+        path, _, key = name.rpartition(".")
+        now = getattr(modules.get(path), key, ...) if isinstance(value, torch.Tensor) else ...
+        if now is None and key not in vars(modules[path]):
+            device = next(model.parameters(), value).device
+            setattr(modules[path], key, value.to(device, copy=True))
+        elif type(now) is torch.Tensor and now.layout is torch.strided and 0 in now.stride():
+            now.data = now.contiguous()
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:

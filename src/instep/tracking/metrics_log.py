@@ -23,6 +23,7 @@ from instep.device import Readback
 from instep.errors import name_some
 from instep.storage import files
 from instep.storage.logs import METRICS, length_before
+from instep.storage.ownership import NotOurs
 from instep.storage.run_folder import RunFolder
 from instep.world import World
 
@@ -30,6 +31,7 @@ Row = dict[str, Any]
 Tracker = Callable[[Row], None]
 
 _STEP = re.compile(rb'^\{"step": ?(\d+)\b[^\0\n]*\}\r?$', re.M)
+_FOREIGN = re.compile(rb'^\{"(?!step")[^\0\n]*\}$', re.M)
 # A loss dict's keys that the row needs for itself.
 _RENAMED = {name: f"loss_fn/{name}" for name in ("step", "epoch")}
 
@@ -69,6 +71,8 @@ class MetricsLog:
         #: For each pass whose means are not known yet, its row and the suffix of its names.
         self._waiting: deque[tuple[Row, str]] = deque()
         self._unwritten = self._unsynced = False
+        #: The file's size when it was last written or taken over.
+        self._size = 0
 
     def begin_pass(self, step: int, epoch: int, repeat: int) -> None:
         """Open a step's row, unless it is open. `add_means` follows for each pass, in order."""
@@ -120,8 +124,13 @@ class MetricsLog:
         with files.writing(self._path), self._path.open("ab") as log:
             with _mapped(self._path) as written:
                 length = length_before(written, rows[0]["step"])
+                if len(written) > self._size or _FOREIGN.search(written, length):
+                    raise NotOurs(
+                        f"Something else has added rows to {self._path}, which is the run's log. "
+                        "Move them to a file of your own, or call trainer.log()."
+                    )
             log.truncate(length)
-            log.write(b"".join(map(_line, rows)))
+            self._size = length + log.write(b"".join(map(_line, rows)))
             if sync:
                 log.flush()
                 os.fsync(log.fileno())
@@ -160,6 +169,7 @@ class MetricsLog:
                 return log[: length_before(log, step)] if self._path.exists() else None
 
         self._folder.copy_from_newest(METRICS, earlier_rows)
+        self._size = self._path.stat().st_size if self._path.exists() else 0
         with _mapped(self._path) if self._world.is_main else nullcontext(b"") as log:
             gaps = self._world.group.broadcast("resuming", missing_steps(log, step)[:100])
         if gaps:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from instep.base.state import Restored, Snapshot
-from instep.storage import exporting, files
+from instep.storage import exporting, files, locations
 from instep.storage.run_folder import RunFolder
 from instep.tensors import weights
 from instep.tracking.export import export
@@ -34,6 +34,13 @@ class Results:
         self._overrides: list[dict[str, Any]] = []
         self._unlogged_changes: list[dict[str, Any]] = []
         self._earlier_warnings: dict[str, str] = {}
+        self._has_exported = False
+
+    def note_export(self, path: locations.Location) -> None:
+        """The weights that a loop puts into `model.pt`, such as its best, stay there. Local."""
+        where, name = locations.split(path)
+        if name == "model.pt" and self._folder.is_given and self.summary is None:
+            self._has_exported |= locations.open_folder(where).location == self._folder.location
 
     def describe_run(self, description: dict[str, Any], resumed: bool, steps: int) -> None:
         def write() -> None:
@@ -126,11 +133,10 @@ class Results:
 
     def _name(self, usual: str) -> str:
         """The script may have put a file of its own there."""
-        name = self._folder.files.free_name(usual) if self._folder.is_writer else usual
+        name = "model.instep.pt" if usual == "model.pt" and self._has_exported else usual
+        name = self._folder.files.free_name(name) if self._folder.is_writer else usual
         if name != usual:
-            self._world.warn(
-                usual, f"instep did not write the run's {usual}, so its own is {name}."
-            )
+            self._world.warn(usual, f"the run's {usual} is the script's, so instep's is {name}.")
         return name
 
     def _warnings(self) -> dict[str, str]:
@@ -148,7 +154,7 @@ class Results:
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.shared |= {"metrics": self.metrics, "warnings": self._warnings()}
-        snapshot.shared["overrides"] = self._overrides
+        snapshot.shared |= {"overrides": self._overrides, "has_exported": self._has_exported}
 
     def load(self, restored: Restored) -> None:
         self.metrics, self._overrides = (
@@ -156,3 +162,4 @@ class Results:
             restored.shared.get("overrides", []),
         )
         self._earlier_warnings = restored.shared.get("warnings", {})
+        self._has_exported = restored.shared.get("has_exported", False)

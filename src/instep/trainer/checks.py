@@ -99,13 +99,16 @@ def settings(engine: Engine, loader: Loader, state: Mapping[str, Any]) -> dict[s
 
 
 def layer_facts(model: nn.Module) -> dict[str, str]:
-    """Those of torch's layers that leave no trace in the weights, such as activations."""
-    return {
-        LAYER + plain_name(name): type(module).__name__
-        for name, module in model.named_modules()
-        if type(module).__module__.startswith("torch.nn.modules.")
-        and not any(True for _ in chain(module.children(), module.parameters(), module.buffers()))
-    }
+    """The layers that leave no trace in the weights, such as activations, and torch's others."""
+    found, count = {}, 0
+    for name, layer in model.named_modules():
+        is_torchs = type(layer).__module__.startswith("torch.nn.modules.")
+        is_empty = not any(True for _ in chain(layer.parameters(), layer.buffers()))
+        if not list(layer.children()) and (is_empty or is_torchs):
+            # A model is often converted to SyncBatchNorm only where there are several workers.
+            kind = "BatchNorm" if isinstance(layer, BatchNorm) else type(layer).__name__
+            found[LAYER + plain_name(name)], count = kind, count + is_empty
+    return found | {f"{LAYER}count, of those without weights,": str(count)}
 
 
 def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:

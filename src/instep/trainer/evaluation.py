@@ -23,7 +23,7 @@ from instep.engine.global_loss import GlobalLoss, gather_rows, joined
 from instep.engine.inference import BatchFunction, Inference
 from instep.errors import DataError, MismatchError, UsageError, whole_number
 from instep.parallel import drift
-from instep.tensors import nested
+from instep.tensors import nested, shards
 from instep.trainer import tallies
 from instep.world import World
 
@@ -82,6 +82,7 @@ class Evaluation(Inference):
         super().__init__(world, model, autocast)
         self._may_differ = may_differ
 
+    @shards.usable()
     def evaluate(self, fn: BatchFunction, loader: Loader, limit: int | None) -> dict[str, Any]:
         limit = None if limit is None else whole_number("batches", limit)
         mine: dict[str, tallies.Tally] = defaultdict(tallies.Tally)
@@ -109,6 +110,7 @@ class Evaluation(Inference):
             )
         return {name: tally.result() for name, tally in merged.items()}
 
+    @shards.usable()
     def predict(
         self, fn: BatchFunction, loader: Loader, each: Callable[[Any], object] | None, key: rng.Key
     ) -> Any:
@@ -248,8 +250,10 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def _with_reductions(fn: BatchFunction, samples: int, model: nn.Module, data: Any) -> Any:
-    with tallies.WithReductions(samples):
-        return fn(model, data)
+    with tallies.WithReductions(samples) as mode:
+        values = fn(model, data)
+    _check_metrics(values)
+    return {name: mode.stated(value) for name, value in values.items()}
 
 
 def _either(earlier: tuple[bool, ...], later: tuple[bool, ...]) -> tuple[bool, ...]:

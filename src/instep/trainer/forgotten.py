@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.swa_utils import AveragedModel
 
 from instep import internals
 from instep.errors import UsageError
@@ -60,7 +61,7 @@ class Schedulers:
 
     def _of_script(self) -> list[Any]:
         """Only a variable shows a `ReduceLROnPlateau`, which leaves the optimizer no mark."""
-        return self._among(value for _, value in _variables())
+        return self._among(_near_variables())
 
     def _among(self, values: Iterable[Any]) -> list[Any]:
         found = (each for each in values if issubclass(type(each), lr_scheduler.LRScheduler))
@@ -82,6 +83,16 @@ class MovingAverages:
         self._values = self._like_it(self._followed)
         #: All values of its shape that are accounted for.
         self._known = list(self._values)
+        found = (each for each in _near_variables() if issubclass(type(each), AveragedModel))
+        #: torch's own count their updates, however rare those are.
+        self._counts = {each: int(each.n_averaged) for each in found}
+
+    def check_counts(self) -> None:
+        held = (each for value in self._saved for each in _reachable(value))
+        saved = {m for each in held if issubclass(type(each), nn.Module) for m in each.modules()}
+        for each, first in self._counts.items():
+            if each.module not in saved and int(each.n_averaged) != first:
+                _refuse(next((name for name, value in _variables() if value is each), "average"))
 
     def after_step(self) -> None:
         if not self._followed:
@@ -100,13 +111,7 @@ class MovingAverages:
         if not averages:
             self._followed = []
         elif steps >= _WATCHED_STEPS:
-            name = next(iter(averages))
-            raise UsageError(
-                f"`{name}` holds a moving average of the weights and is not in `state`, so a "
-                "resume would start it again. Make it before the Trainer, and pass "
-                f'state={{"{name}": {name}}}. That takes a dict, or an object with state_dict() '
-                "and load_state_dict()."
-            )
+            _refuse(next(iter(averages)))
 
     def _is_new_average(self, tensor: torch.Tensor) -> bool:
         least, most = torch.stack(self._values).aminmax(dim=0)
@@ -119,9 +124,18 @@ class MovingAverages:
         found: list[Any] = []
         for holder in holders:
             for each in islice(_reachable(holder), _MOST_OBJECTS):
-                found += each.parameters() if issubclass(type(each), nn.Module) else [each]
+                is_module = issubclass(type(each), nn.Module)
+                found += [*each.parameters(), *each.buffers()] if is_module else [each]
         alike = (each for each in filter(_is_readable, found) if each.shape == self._shape)
         return [each.detach().to("cpu", copy=True) for each in alike]
+
+
+def _refuse(name: str) -> NoReturn:
+    raise UsageError(
+        f"`{name}` holds a moving average of the weights and is not in `state`, so a resume would "
+        f'start it again. Make it before the Trainer, and pass state={{"{name}": {name}}}. That '
+        "takes a dict, or an object with state_dict() and load_state_dict()."
+    )
 
 
 def _is_readable(value: Any) -> bool:
@@ -137,6 +151,10 @@ def _variables() -> list[tuple[str, Any]]:
     stack = traceback.walk_stack(sys._getframe())
     frames = [frame for frame, _ in stack if is_users(frame.f_code.co_filename)]
     return [each for frame in frames for each in (frame.f_globals | frame.f_locals).items()]
+
+
+def _near_variables() -> Iterator[Any]:
+    return (each for _, value in _variables() for each in _reachable(value, 1))
 
 
 def _reachable(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:

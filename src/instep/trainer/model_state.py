@@ -12,6 +12,7 @@ from instep.checkpoint import encoding
 from instep.checkpoint.run_state import cut_optimizer_state, load_state_dict
 from instep.engine.engine import Engine
 from instep.errors import CheckpointError, NonFiniteError, UsageError
+from instep.parallel.replica import refuse_another_order
 from instep.tensors import checksums, pretrained, shards, weights
 
 
@@ -24,7 +25,14 @@ class ModelState:
         self._trained_at_first = [parameter.requires_grad for parameter in self._parameters]
         every = self._model.named_parameters(remove_duplicate=False)
         self._by_name = {weights.plain_name(name): each for name, each in every}
-        self._names = [weights.plain_name(name) for name, _ in self._model.named_parameters()]
+        self._names: list[str | None] = [
+            weights.plain_name(name) for name, _ in self._model.named_parameters()
+        ]
+        named: dict[Any, str] = {
+            each: name for name, each in engine.parts.modules.named_parameters()
+        }
+        self._names += [f"{named[p]} outside" if p in named else None for p in self._replica.loose]
+        self._first_loose = checksums.of_tensors(p for p in self._replica.loose if p not in named)
         self._first_buffers = self._buffer_checksums()
         self._trained: set[str] = set()
         #: The checkpoint was written by other replicas than this job's.
@@ -73,7 +81,7 @@ class ModelState:
             n: p.requires_grad for n, (p, first) in enumerate(was) if p.requires_grad != first
         }
         snapshot.shared["thawing"] = {"changed": changed, "groups": ordered, "names": self._names}
-        snapshot.shared["trained"] = self.trained()
+        snapshot.shared |= {"trained": self.trained(), "first_loose": self._first_loose}
         if self._recipes:
             snapshot.shared["pretrained"] = self._recipes
 
@@ -103,10 +111,16 @@ class ModelState:
             )
         return [[numbers[each] for each in group["params"]] for group in optimizer.param_groups]
 
+    def _new_numbers(self, saved: dict[str, Any]) -> dict[int, int]:
+        places = {name: number for number, name in enumerate(self._names) if name}
+        now = {n: places.get(name, n) for n, name in enumerate(saved.get("names", ())) if name}
+        before = (n for n, name in enumerate(saved.get("names", ())) if not name)
+        unnamed = (n for n, name in enumerate(self._names) if not name)
+        return now | dict(zip(before, unnamed, strict=False))
+
     def _as_numbered_now(self, saved: dict[str, Any]) -> tuple[dict[int, bool], list[Any]]:
         """What was frozen or thawed, and the optimizers' groups. The model's order may differ."""
-        places = {name: number for number, name in enumerate(self._names)}
-        now = {n: places.get(name, n) for n, name in enumerate(saved.get("names", ()))}
+        now = self._new_numbers(saved)
         changed = {now.get(n, n): trained for n, trained in saved["changed"].items()}
         return changed, [[[now.get(n, n) for n in g] for g in each] for each in saved["groups"]]
 
@@ -114,6 +128,13 @@ class ModelState:
         """Of a sharded parameter and its optimizer's state, only this worker's rows are read."""
         self._engine.parts.select_replica(restored)
         shared = restored.shared
+        refuse_another_order(shared.get("first_loose", []), self._first_loose, "than it did")
+        now, first = (
+            self._new_numbers(shared["thawing"]),
+            len(self._names) - len(self._replica.loose),
+        )
+        loose = sorted(enumerate(shared["loose"], first), key=lambda e: now.get(e[0], e[0]))
+        shared["loose"] = [each for _, each in loose]
         encoding.cut_like(shared["model"], weights.live_state_dict(self._model))
         for stored in encoding.stored_in([shared["model"].get(name) for name in self._by_name]):
             stored.is_copied = True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from instep.base.means import Sums
 from instep.base.state import Part, Selector
+from instep.checkpoint.attributes import Attributes
 from instep.checkpoint.best import Best
 from instep.checkpoint.hyperparameters import Hyperparameters
 from instep.checkpoint.keep import Keep
@@ -15,6 +16,7 @@ from instep.checkpoint.store import CheckpointStore
 from instep.data.choosing import make_source
 from instep.data.fingerprint import Fingerprint
 from instep.data.loader import Loader
+from instep.data.numberings import Numberings
 from instep.engine.checks import model_facts
 from instep.engine.engine import Engine
 from instep.engine.listener import Listener
@@ -36,6 +38,8 @@ class RunOptions(NamedTuple):
     """`Trainer`'s arguments of these names."""
 
     state: Mapping[str, Any]
+    #: A `loss_fn` that is a module, unless `state` has it.
+    unsaved: Mapping[str, Any]
     config: Mapping[str, Any]
     run_dir: str | os.PathLike[str] | None
     checkpoint_every: int | timedelta | None
@@ -61,8 +65,13 @@ class Run:
         self._facts |= checks.layer_facts(model)
         world.group.require_same("Trainer", self._facts | self._free_to_change())
         self._data = Fingerprint(world, loader, "data" in options.override)
+        holders = [loader.dataset, loader.collate_fn, loader.batch_transform]
+        self._numberings = Numberings(world, holders, "data" in options.override)
         schedule = SaveSchedule(options.checkpoint_every, also_every=options.keep.every)
-        self._user_state = UserState(world, model, options.state, "state" in options.override)
+        self.attributes = Attributes(model, options.state, options.unsaved)
+        self._user_state = UserState(
+            world, model, options.state, self.attributes, "state" in options.override
+        )
 
         indexer = parts.shortcuts.batch_indexer if parts.options.tune else None
         # A short last batch leaves no sample alone: BatchNorm fails on one, as `squeeze()` may.
@@ -97,18 +106,20 @@ class Run:
         """Load the newest checkpoint, if there is one. `more` are the last of its parts."""
         world, options = self.world, self._options
         settings = Settings(world, self._facts, options.override, self.results.record_override)
-        selectors, parts = self._checkpoint_contents(settings)
+        refusing, selectors, parts = self._checkpoint_contents(settings)
         self.saver = Saver(
             *(self.engine, self.folder, self._store, [*parts, *more], self.best),
-            *(self.requests, self.meter, self.resumability, options.state),
+            *(self.requests, self.meter, self.resumability, self.attributes, options.state),
         )
         starting.choose_checkpoint(
-            world, self.folder, settings, options.rewind_to, options.start_from
+            world, self.folder, refusing, options.rewind_to, options.start_from
         )
-        return self.saver.load(selectors)
+        return self.saver.load([*refusing, *selectors])
 
-    def _checkpoint_contents(self, settings: Settings) -> tuple[list[Selector], list[Part]]:
-        """What chooses among a checkpoint's tensors, and what saves and loads, each in order."""
+    def _checkpoint_contents(
+        self, settings: Settings
+    ) -> tuple[list[Selector], list[Selector], list[Part]]:
+        """What may refuse a checkpoint, what chooses its tensors, and what saves and loads."""
         options, optimizers = self._options, self.engine.parts.replica.optimizers
         rates = Hyperparameters(
             optimizers, options.state, options.override, self.results.record_override
@@ -122,8 +133,9 @@ class Run:
         ]
         # The log is late because its load writes, which must wait until the rest has been accepted.
         late: list[Part] = [rates, RngState(self.world.device), self.results, self.meter, self.log]
-        # The first three only refuse, so that another run's tensors are never read.
-        return [settings, self._data, rates, *state], [settings, self._data, *state, *late]
+        # These only refuse, and come first so that another run's tensors are never read.
+        same: list[Any] = [settings, self._data, self._numberings]
+        return [*same, rates], state, [*same, *state, *late]
 
     def describe(self, resumed: bool) -> None:
         """Write `run.json`, and print what the user should know before the first step."""

@@ -7,6 +7,7 @@ from operator import or_
 from typing import Any
 
 from instep.base.state import Part, Selector
+from instep.checkpoint.attributes import Attributes
 from instep.checkpoint.best import Best
 from instep.checkpoint.store import CheckpointStore
 from instep.engine.engine import Engine
@@ -32,6 +33,7 @@ class Saver:
     requests: Requests
     meter: Meter
     resumability: Resumability
+    attributes: Attributes
     #: The user's own, by name.
     state: Mapping[str, Any]
 
@@ -66,6 +68,7 @@ class Saver:
             self.store.expect(self.resumability.trained_state())  # The optimizers have theirs now.
         if self.folder.is_given and self._noted_steps != self.engine.steps:
             self._noted_steps = self.engine.steps
+            self.attributes.after_step()
             self._averages.after_step()
 
     def note_pause(self) -> None:
@@ -93,6 +96,7 @@ class Saver:
     def save(self, wait: bool = True) -> None:
         if self.folder.is_given:
             self._schedulers.check()
+            self._averages.check_counts()
         self.best.note_progress(self.engine.steps)
         with self.requests.saving(self.engine.steps):
             self.wait()

@@ -1,8 +1,13 @@
 """`rewind_to` and `start_from`: which checkpoint a resume then finds as the newest."""
 
-from instep.checkpoint import background, history
+from collections.abc import Sequence
+from contextlib import suppress
+
+from instep.base.state import Restored, Selector
+from instep.checkpoint import background, encoding, history
 from instep.checkpoint.catalog import Catalog, Entry
-from instep.checkpoint.run_state import Settings
+from instep.checkpoint.manifest import Damaged
+from instep.checkpoint.reading import Reader
 from instep.checkpoint.saved_run import locate
 from instep.comm.collectives.failures import on_all
 from instep.errors import UsageError
@@ -15,13 +20,13 @@ from instep.world import World
 def choose_checkpoint(
     world: World,
     folder: RunFolder,
-    settings: Settings,
+    checks: Sequence[Selector],
     rewind_to: int | str | None,
     start_from: Location | None,
 ) -> None:
     """Worker 0 changes its disk, and the resume brings the others up to date.
 
-    Nothing is changed for a checkpoint that the resume would refuse.
+    Nothing is changed for a checkpoint that one of the resume's `checks` would refuse.
     """
     if rewind_to is None and start_from is None:
         return
@@ -34,8 +39,15 @@ def choose_checkpoint(
     has_rewound = any(rewind.asked == rewind_to for each in listings for rewind in each.rewinds)
 
     def accepted(files: OwnedFolder, entry: Entry) -> tuple[OwnedFolder, Entry]:
-        if described := Catalog(files).manifest(entry):
-            settings.changes(described, files.location)
+        with suppress(Damaged):  # `history` says so.
+            described, where = Catalog(files).read_manifest(entry), Catalog(files).where(entry)
+            shared = {}
+            if described["format"] > 1:
+                shared = encoding.decode(
+                    Reader(files, described, where).document(described["shared"])
+                )
+            for check in checks:
+                check.select(Restored(files.location, where, described, shared, {}, False, (), ()))
         return files, entry
 
     def change() -> None:

@@ -16,6 +16,10 @@ from instep.trainer.losses import graph
 from instep.trainer.losses.reading import Observed, Reading
 
 
+class _Table(means.Sum):
+    """It is known to have no row for each sample, even if it has as many."""
+
+
 @dataclass
 class Tally:
     """A total and a count as exact fractions, so that the order of adding cannot matter."""
@@ -41,7 +45,9 @@ class Tally:
             and value.value.ndim
         ):
             is_square = value.value.shape == (samples, samples) and samples > 1
-            self.has_rows &= len(value.value) == samples and not is_square
+            self.has_rows &= len(value.value) == samples and not (
+                is_square or type(value) is _Table
+            )
             widest = torch.float64 if value.value.is_floating_point() else torch.int64
             self._add_table(value.value.detach().cpu().to(widest))
         if isinstance(value, torch.Tensor) and value.dim():
@@ -123,9 +129,14 @@ class WithReductions(TorchFunctionMode):
         else:
             result = self._traced(function, name, args, kwargs)
         is_reduced = name in ("mean", "sum") and self._reduces_samples(*args, **kwargs)
+        is_reduced |= name in ("bincount", "histc")
         if is_reduced or (shapes and isinstance(result, torch.Tensor) and result.shape in shapes):
             known[id(result)] = result
         return result
+
+    def stated(self, value: Any) -> Any:
+        is_table = isinstance(value, means.Sum) and id(value.value) in self._by_column
+        return _Table(value.value) if is_table else value
 
     def _reduces_samples(self, input: Any, dim: Any = None, *_: Any, **options: Any) -> bool:
         axes = options.get("axis", dim)

@@ -23,7 +23,7 @@ from instep.parallel.buffers import Rules
 from instep.parallel.sync import AllReduce, DiLoCo
 from instep.storage import exporting
 from instep.storage.pretrained import Pretrained, is_folder
-from instep.tensors import pretrained, weights
+from instep.tensors import pretrained, shards, weights
 from instep.tracking.export import export, gathering
 from instep.tracking.metrics_log import Tracker
 from instep.trainer import checks, lazy
@@ -120,6 +120,7 @@ class Trainer:
         )
         options = RunOptions(
             state=state,
+            unsaved={k: v for k, v in others.items() if not any(v is s for s in state.values())},
             config=config,
             run_dir=run_dir,
             checkpoint_every=checkpoint_every,
@@ -226,8 +227,9 @@ class Trainer:
             plain = {k: v.tolist() if torch.is_tensor(v) else v for k, v in means.items()}
             logged = self._run.log.as_evaluation(plain)
             in_loop = self._loop.is_inside
+            data = loader.dataset, loader.sampler, loader.batch_sampler
             is_best = counts and self._run.best.consider_evaluation(
-                logged, evaluation.model, self.steps, loader.dataset, in_loop
+                logged, evaluation.model, self.steps, data, in_loop
             )
         self._record(logged)
         if not self._loop.repeats_start:
@@ -304,6 +306,7 @@ class Trainer:
                 exporting.only(state, self._run.model_state.trained()) if trained_only else state
             )
             export(self.world, "export", state, os.fspath(path), write)
+        self._run.results.note_export(path)
 
     def finish(self) -> None:
         """End the run for good, as early stopping does: both loops end, and so does any rerun."""
@@ -336,6 +339,7 @@ class Trainer:
         run, engine = self._run, self.engine
         with (
             stage(call),
+            shards.usable(),
             run.meter.paused("evaluating"),
             engine.averaged(call),
             run.requests.cancelled_on_error(),

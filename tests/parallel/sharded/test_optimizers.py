@@ -1,9 +1,13 @@
 """Optimizers that need whole tensors, and sharded models that only teach."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 import instep
@@ -21,6 +25,15 @@ class Trusting(torch.optim.SGD):
         super().step()
 
 
+class Late(Trusting):
+    """As Shampoo, it looks at whole tensors only after some steps."""
+
+    def step(self):
+        group = self.param_groups[0]
+        group["calls"] = group.get("calls", 0) + 1
+        super().step() if group["calls"] > 4 else torch.optim.SGD.step(self)
+
+
 class Normalising(torch.optim.SGD):
     def step(self):
         torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
@@ -36,6 +49,7 @@ OPTIMIZERS = {
     "muon and adamw": muon_and_adamw,
     "muon": lambda model: muon_and_adamw(model)[:1],
     "adafactor": lambda model: [torch.optim.Adafactor(model.parameters())],
+    "late": lambda model: [Late(model.parameters(), 0.01)],
     "by norm": lambda model: [Trusting(model.parameters(), 0.01, momentum=0.9)],
 }
 
@@ -114,6 +128,70 @@ def test_a_whole_student_learns_from_a_sharded_teacher_with_uneven_shares():
 
     for ours, plain in on_all(3, work):
         assert_close([ours], plain)
+
+
+def test_a_teacher_may_be_sharded_late_called_in_part_and_serve_any_student():
+    steps = [[points(21)[start : start + 2] for start in range(n, n + 6, 2)] for n in range(4)]
+
+    def work(world, shards, options):
+        engine = instep.Engine(world, model := mlp(), sgd(model), **options)
+        teacher = nn.Sequential(mlp(1), mlp(2, inputs=3)).requires_grad_(False)
+        if shards:
+            instep.shard(world, teacher, nn.Tanh)
+
+        def distil(model, batch):
+            return instep.Mean(F.mse_loss(model(batch[0]), teacher[0](batch[0])), 2)
+
+        for step in steps:
+            engine.step(distil, step)
+        return model.state_dict()
+
+    def both(world):
+        every = [{}, {"sync": instep.LocalSGD(2)}, {"capture": True}]
+        return [[work(world, shards, each) for each in every] for shards in (False, True)]
+
+    for whole, sharded in zip(*on_all(2, both)[0], strict=True):
+        assert_close([sharded], whole)
+
+
+def test_an_engines_sharded_state_is_saved_whole_and_loads_on_another_number():
+    def work(world, steps, resumes):
+        model = instep.shard(world, mlp(), nn.Linear)
+        engine = instep.Engine(world, model, optimizers := muon_and_adamw(model))
+        parts = [model, *optimizers, engine]
+        for part, state in zip(parts, torch.load("state.pt") if resumes else (), strict=False):
+            part.load_state_dict(state)
+        for _ in range(steps):
+            engine.step(lambda m, x: instep.Sum(m(x).square().sum()), list(points(5).tensors[0]))
+        with pytest.raises(instep.UsageError, match="full_tensor"):
+            torch.save(optimizers[1].state_dict(), io.BytesIO())
+        states = tree_map_only(DTensor, DTensor.full_tensor, [each.state_dict() for each in parts])
+        if world.is_main:
+            torch.save(states, "state.pt")
+        return instep.fingerprint(model)
+
+    (whole,) = on_all(1, work, 4, False, exact=True)
+    on_all(2, work, 2, False, exact=True)
+    assert on_all(3, work, 2, True, exact=True) == [whole] * 3
+
+
+def test_inference_mode_named_results_and_shared_memory():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).topk(2)
+
+    def work(world):
+        model, x = nn.Sequential(Router(6, 3).double()), points(3).tensors[0]
+        expected, tied = model(x).values.detach(), nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+        engine = instep.Engine(world, instep.shard(world, model, Router), sgd(model))
+        with torch.inference_mode():
+            torch.testing.assert_close(engine.map(lambda m, x: m(x), [x])[0].values, expected)
+        engine.step(lambda model, x: instep.Sum(model(x).values.sum()), [x, x])
+        tied[1].weight = nn.Parameter(tied[0].weight.t())
+        with pytest.raises(instep.UsageError, match="share their memory"):
+            instep.shard(world, tied)
+
+    on_all(2, work)
 
 
 def test_a_call_on_one_worker_is_named_at_once():

@@ -119,6 +119,12 @@ def test_an_adapter_exports_alone_or_merged_also_from_the_command():
                 trainer.export(f"merged/{name}/")
             trainer.export(f"alone/{name}/", trained_only=True)
             found[name] = trainer.map(lambda m, _, name=name: logits(m, name), [0])[0]
+        with pytest.raises(instep.UsageError, match="a folder of its own"):
+            trainer.export(f"merged/{name}/", trained_only=True)
+        # With one prompt a worker is idle, and joins none of transformers' own collective calls.
+        prompt = inputs(name)[0][None]
+        (tokens,) = trainer.map(lambda m, x: m.generate(x, max_new_tokens=2), [prompt])
+        assert tokens.shape == (1, 7)
         with pytest.raises(instep.UsageError, match="Export to its folder"):
             trainer.export("model.safetensors")
         with pytest.raises(instep.UsageError, match="export"):

@@ -124,7 +124,7 @@ def _quantised(weights: Any, key: str) -> UsageError:
 
 def _files_by_key(path: Path) -> dict[str, Path]:
     files = [path]
-    if (path / _INDEX).is_file():
+    if (path / _INDEX).is_file() and not (path / _FILE).is_file():
         try:
             files = [
                 path / name

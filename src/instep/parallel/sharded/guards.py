@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from instep import internals
 from instep.errors import UsageError
@@ -24,6 +25,28 @@ def protect(model: nn.Module) -> None:
     vars(model)["__deepcopy__"] = _refuse_copy
     if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
         vars(model)["save_pretrained"] = _refuse_save
+    for module in model.modules():
+        if hasattr(type(module), "generate"):
+            internals.hide_sharding(module)
+
+
+def protect_state(optimizer: Optimizer) -> None:
+    """It may load whole tensors, before or after this call, and cannot be saved as shards."""
+    _cut_whole_state(optimizer)
+    optimizer.register_load_state_dict_post_hook(_cut_whole_state)
+    optimizer.register_state_dict_post_hook(_refuse_pickling_state)
+
+
+def _cut_whole_state(optimizer: Optimizer) -> None:
+    for shard, state in optimizer.state.items():
+        for key, value in state.items() if shards.is_shard(shard) else ():
+            if type(value) is torch.Tensor and value.shape == shard.shape:
+                state[key] = shards.cut_like(value, shard)
+
+
+def _refuse_pickling_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for state in saved.get("state", {}).values():
+        _refuse_pickling(optimizer, state if isinstance(state, dict) else {})
 
 
 def _cut_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -34,7 +57,7 @@ def _cut_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_:
             state[name] = shards.cut_like(state[name].detach(), live)
 
 
-def _refuse_pickling(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+def _refuse_pickling(_: object, state: dict[str, Any], *__: Any) -> None:
     for value in filter(shards.is_shard, state.values()):
         if not isinstance(value, nn.Parameter):
             vars(value)["__reduce_ex__"] = _refuse_save
@@ -43,7 +66,8 @@ def _refuse_pickling(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
 def _refuse_save(*_: Any, **__: Any) -> NoReturn:
     raise UsageError(
         "A sharded model's state dict has only this worker's rows, so it cannot be saved or sent. "
-        "Call trainer.export on every worker, with a file or a folder."
+        "Call trainer.export on every worker, with a file or a folder. With an Engine, have every "
+        "worker call full_tensor() on each shard, in the optimizer's state too."
     )
 
 

@@ -13,8 +13,8 @@ from instep.parallel import drift
 from instep.parallel.sharded import filling, guards
 from instep.parallel.sharded.mesh import mesh_for
 from instep.parallel.sharded.units import Unit, find_units, own_modules, shardable
-from instep.tensors import shards
-from instep.tensors.memory import scratch
+from instep.tensors import checksums, shards
+from instep.tensors.memory import is_wrapper, scratch
 from instep.tensors.shards import UNITS
 from instep.topology import hardware
 from instep.world import World
@@ -145,6 +145,7 @@ def _check(world: World, model: nn.Module, units: object) -> tuple[type[nn.Modul
         and type(model).forward is nn.Module.forward
     ):
         raise UsageError(f"shard needs a module with a forward, not a {type(model).__name__}.")
+    _check_parameters(model)
     for name, module in model.named_modules():
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         reason = None
@@ -157,3 +158,17 @@ def _check(world: World, model: nn.Module, units: object) -> tuple[type[nn.Modul
         if reason:
             raise UsageError(f"The model cannot be sharded: {name or 'it'} {reason}.")
     return kinds
+
+
+def _check_parameters(model: nn.Module) -> None:
+    first_at: dict[int, tuple[str, bool]] = {}
+    for name, each in model.named_parameters():
+        if is_wrapper(each) and not nn.parameter.is_lazy(each):
+            raise UsageError(f"The model cannot be sharded: {name} is quantised. Keep it whole.")
+        if checksums.is_plain(each) and each.numel() and not each.is_meta:
+            other, is_trained = first_at.setdefault(each.data_ptr(), (name, each.requires_grad))
+            if other != name and (is_trained or each.requires_grad):
+                raise UsageError(
+                    f"The model cannot be sharded: {name} and {other} share their memory, which "
+                    "their shards would not. Use one Parameter in both places."
+                )

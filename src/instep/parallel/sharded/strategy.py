@@ -34,6 +34,8 @@ class ShardedStrategy(AllReduceStrategy):
         self._exact = self.deals_in_turn = world.exact
         self._gathers_in_bf16 = precision == "bf16" and not world.exact
         self._roots, self._units = roots_in(replica.model), units_in(replica.model)
+        for optimizer in replica.optimizers:
+            guards.protect_state(optimizer)
         self._needs_whole: dict[Optimizer, bool] = {}
         self._unit_of: dict[torch.Tensor, Unit] = {
             shard: unit for unit in self._units for shard in unit.shards

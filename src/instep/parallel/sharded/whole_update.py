@@ -34,8 +34,8 @@ _BY_ELEMENT = (
     optim.ASGD,
     optim.Rprop,
 )
-# Large enough for an optimizer that quantises its state in blocks to do so, and its halves not.
-_ROWS, _COLUMNS = 96, 64
+# Large enough for an optimizer to factor or quantise its state, and no multiple of a block.
+_ROWS, _COLUMNS, _STEPS = 134, 131, 12
 
 
 def needs_whole_tensors(optimizer: Optimizer) -> bool:
@@ -80,7 +80,7 @@ def _marks(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
 
 
 def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
-    """How far three steps move two stand-ins for each kind of parameter."""
+    """How far some steps move two stand-ins for each kind of parameter."""
     held = ((group, p) for group in optimizer.param_groups for p in group["params"] if p.ndim)
     kinds = {(id(group), p.ndim, *_marks(optimizer, p).items()): p for group, p in held}
     draw = rng.generator("optimizer")
@@ -88,8 +88,8 @@ def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
     for real, scale in ((each, scale) for each in kinds.values() for scale in (1, 30)):
         shape = (_ROWS, _COLUMNS, *[1] * real.ndim)[: real.ndim]
         by_row = torch.linspace(0.1, 2, _ROWS, device="cpu").view(-1, *[1] * (real.ndim - 1))
-        drawn = torch.randn(4, *shape, generator=draw, dtype=torch.float32, device="cpu") * by_row
-        values.append((real, (drawn * scale).to(real.device)))
+        drawn = torch.randn(1 + _STEPS, *shape, generator=draw, dtype=torch.float32, device="cpu")
+        values.append((real, (drawn * by_row * scale).to(real.device)))
     pieces = [(p, half) for p, each in values for half in each.chunk(1 + (way == "halved"), dim=1)]
     moves = []
     for some in [[each] for each in pieces] if way == "apart" else [pieces]:
@@ -101,7 +101,7 @@ def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
             for (real, _), parameter in zip(some, made, strict=True):
                 if marks := _marks(optimizer, real):
                     optimizer.state[parameter] = marks
-            for step in (1, 2, 3):
+            for step in range(1, 1 + _STEPS):
                 for (_, each), parameter in zip(some, made, strict=True):
                     parameter.grad = each[step].clone()
                 optimizer.step()
