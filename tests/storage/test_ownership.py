@@ -222,7 +222,7 @@ def test_rows_that_the_script_adds_to_the_log_are_not_erased():
                 log.write('{"mine": 1}\n')
 
     assert "has added rows" in error_on(1, work)
-    error_on(1, work, kind=instep.CheckpointError)
+    assert "did not write" in error_on(1, work)
     assert b"mine" in Path("run/metrics.jsonl").read_bytes()
 
 

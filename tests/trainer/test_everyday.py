@@ -1,6 +1,7 @@
 """Ordinary code around the training that a check or a measurement must not disturb."""
 
 import random
+import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -117,6 +118,7 @@ class ThroughAHelper:
         lambda: test_agreement.SHARED.random(),
         lambda noise=NOISE: noise.random(),
         Slotted(NOISE),
+        [weakref.proxy(Settings()), NOISE],
         OrderedDict(noise=NOISE),
         random.Random(0).random,
     ],

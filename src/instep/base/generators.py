@@ -5,6 +5,7 @@ draws. They are seeded with the global ones.
 """
 
 import random
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from functools import partial
@@ -20,6 +21,7 @@ from instep.tracebacks import is_users
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = (np.random.random.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType, type)
+_PASSED_OVER = (*_PLAIN, *weakref.ProxyTypes)
 # A longer container holds samples, and not the steps of a pipeline.
 _MOST_ITEMS, _MOST_OBJECTS = 64, 2000
 
@@ -34,7 +36,8 @@ def objects_in(*holders: Any) -> Iterator[Any]:
     """What they hold and what their code names, the nearest first."""
     unvisited, seen = deque(holders), {id(each) for each in _GLOBAL}
     while unvisited and len(seen) < _MOST_OBJECTS:
-        if not isinstance(value := unvisited.popleft(), _PLAIN) and id(value) not in seen:
+        value = unvisited.popleft()
+        if not issubclass(type(value), _PASSED_OVER) and id(value) not in seen:
             seen.add(id(value))
             yield value
             if not isinstance(value, _GENERATORS):
@@ -60,7 +63,7 @@ def _held_by(value: Any) -> Iterator[Any]:
             yield each
             # A class that holds a script's settings, or another of the script's files.
             is_own = type(each) is ModuleType and is_users(vars(each).get("__file__") or "<string>")
-            if is_own or isinstance(each, type):
+            if is_own or issubclass(type(each), type):
                 yield from (vars(each).get(name) for name in names)
         yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         yield from (
