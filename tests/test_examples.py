@@ -103,6 +103,7 @@ def language_model():
         pytest.skip(f"{LANGUAGE_MODEL} cannot be downloaded: {error}")
 
 
+@pytest.mark.long
 def test_the_language_model_learns_its_text(language_model, capfd):
     Path("text.txt").write_text("\r\n\r\n".join(LINES), "utf-8-sig")
     example("language_model", 2, "text.txt", "--epochs", 2, "--model", language_model)

@@ -171,6 +171,7 @@ def test_any_variables_give_a_sound_plan_or_a_clear_error(env):
 
 @pytest.mark.parametrize("platform", ["Kubeflow 1.9", *map(slow, [*PLATFORMS[2:], "elastic"])])
 @pytest.mark.slow
+@pytest.mark.thinned(3)
 def test_two_hosts_of_two_workers_are_one_job(platform, unbroken):
     port, jobs = free_port(), []
     for index in (0, 1):
@@ -183,6 +184,7 @@ def test_two_hosts_of_two_workers_are_one_job(platform, unbroken):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["PALS_RANKID", "PMIX_RANK"])
+@pytest.mark.thinned(2)
 def test_launchers_that_give_only_a_rank(name, unbroken):
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = [sys.executable, "-m", "tests.exact_model", "run"]

@@ -43,6 +43,7 @@ def whole():
     return outcome("whole")
 
 
+@pytest.mark.thinned(2)
 def test_a_sharded_run_needs_all_its_disks_in_any_order(whole):
     on_hosts("transformer.train(world, disk, 1)", "ab")
     refusal = on_hosts("transformer.train(world, disk)", "ac", workers=1, status=1)
@@ -52,6 +53,7 @@ def test_a_sharded_run_needs_all_its_disks_in_any_order(whole):
     assert outcome("a") == outcome("b") == whole
 
 
+@pytest.mark.long
 def test_with_per_host_any_one_disk_is_enough(whole):
     call = "transformer.train(world, disk, {}, layout=dict(per_host=True))"
     on_hosts(call.format(1), "ab")

@@ -28,6 +28,7 @@ def test_instep_run_with_a_master_whose_name_is_loopback_at_home(hosts, unbroken
     assert outcome("run") == unbroken()
 
 
+@pytest.mark.long
 def test_kubeflow_with_localhost_as_host_0s_master(hosts, unbroken):
     jobs = [
         Running(
@@ -43,6 +44,7 @@ def test_kubeflow_with_localhost_as_host_0s_master(hosts, unbroken):
 
 
 @pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.long
 def test_one_host_whose_name_is_of_no_use(hosts, index, unbroken):
     run(*hosts[index](*open_mpi(2), sys.executable, *MODEL, "mpi"))
     run(*hosts[index](*INSTEP, "run", "-w", 2, *MODEL, "run"))
@@ -97,6 +99,7 @@ def start(hosts, order, *arguments):
     ]
 
 
+@pytest.mark.long
 def test_hosts_with_no_shared_disk_whose_ranks_swap(hosts, unbroken):
     for job in start(hosts, (0, 1), "--epochs", 1):
         job.finish()
@@ -110,6 +113,7 @@ def test_hosts_with_no_shared_disk_whose_ranks_swap(hosts, unbroken):
         shutil.rmtree("disk-1")
 
 
+@pytest.mark.long
 def test_a_link_that_is_cut_for_good_ends_the_job_and_names_the_host(hosts):
     jobs = start(hosts, (0, 1), *SLOW, "--timeout", 12)
     jobs[1].wait_for("step 2 on")
@@ -145,6 +149,7 @@ def test_a_host_leaves_and_comes_back(hosts, unbroken):
     assert starts[-3:] == [2, 1, 2]
 
 
+@pytest.mark.long
 def test_doctor_measures_a_shaped_link_and_recommends_rounds(hosts):
     for host in hosts:
         host.shape("100mbit")

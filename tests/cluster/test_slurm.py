@@ -12,6 +12,7 @@ MODEL = f"{sys.executable} -m tests.exact_model"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "requeue.sbatch"
 
 
+@pytest.mark.thinned(2)
 def test_srun(slurm, unbroken):
     assert "of 3 on 2 hosts" in run(*slurm("srun", "-N2", "-n3", *MODEL.split(), "two"))
     assert "of 2 on 1 hosts" in run(*slurm("srun", "-N1", "-n2", *MODEL.split(), "one"))
@@ -39,6 +40,7 @@ def test_other_launchers_inside_an_allocation(slurm, unbroken):
         assert outcome(folder) == unbroken() and summary(folder)["workers"] == workers
 
 
+@pytest.mark.long
 def test_the_shell_that_salloc_opens_trains_only_through_srun(slurm, unbroken):
     shell = Path("shell").absolute()
     shell.write_text(f"#!/bin/sh\n{MODEL} alone && exit 1\nsrun {MODEL} srun\n")

@@ -64,6 +64,7 @@ class Slow(OneByOne):
 
 @pytest.mark.parametrize("where", ["computing", slow("loading data")])
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_the_note_says_who_and_where(where, capfd):
     def work(world):
         meter.WINDOW_SECONDS = 0.2

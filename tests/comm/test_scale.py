@@ -92,6 +92,7 @@ def test_a_sum_sends_a_rings_bytes_in_logarithmically_many_messages(size):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_a_stuck_worker_is_named_in_a_few_lines(size):
     with Job(size).watched(timeout=10) as job:
         job.stall(stuck := size - 3)

@@ -57,6 +57,7 @@ def listening(job):
 
 @pytest.mark.parametrize("launcher", ["instep", slow("torchrun"), slow("openmpi")])
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_a_pickle_sent_to_each_port_does_nothing(launcher, unbroken):
     job = Running(*under(launcher, 2, *MODEL, "--pause", 1, "--hurry", "go"))
     job.wait_for("step 1 on")

@@ -104,6 +104,7 @@ def stopping(trainer):
     indirect=["transport"],
 )
 @pytest.mark.slow
+@pytest.mark.thinned(3)
 def test_a_stall_is_warned_of_and_then_ends_the_job(rank, action, words, transport, capfd):
     message = error_on(2, training, on_worker(rank, action), timeout=5, kind=instep.WorkerError)
     warning = capfd.readouterr().err
@@ -138,6 +139,7 @@ def waiting(trainer):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_a_call_that_only_one_worker_makes(action, words, transport):
     message = error_on(3, training, on_worker(0, action))
     assert words in message
@@ -202,6 +204,7 @@ world.barrier()
         ("mpich", "sys.exit()", "worker 1: the end of the script"),
     ],
 )
+@pytest.mark.thinned(4)
 def test_the_user_reads_the_cause_once_under_each_launcher(launcher, action, words):
     Path("script.py").write_text(SCRIPT.format(action=action))
     job = Running(*under(launcher, 2, "script.py"))
@@ -243,6 +246,7 @@ def test_workers_that_all_compute_for_long_get_none(capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_any_worker_can_stop_at_a_breakpoint_for_longer_than_the_timeout():
     Path("script.py").write_text(
         "import torch, instep, time\nworld = instep.init(timeout=10)\nworld.barrier()\n"

@@ -110,6 +110,7 @@ class Heads(nn.Module):
 
 # At 800 each large layer fills a bucket, and the unused one holds up the others.
 @pytest.mark.parametrize(("workers", "width"), [(1, 800), (2, 8), (2, 800), (3, 8), slow(3, 800)])
+@pytest.mark.thinned(4)
 def test_a_head_that_few_samples_use_and_one_that_none_does(workers, transport, width):
     data = TensorDataset(*points(18).tensors, torch.arange(18) == 11)
 

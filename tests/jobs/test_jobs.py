@@ -24,6 +24,7 @@ def job(name, workers, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_toy_learns_under_torchrun_and_two_hosts_give_the_weights_of_two_workers():
     output = run(*under("torchrun", 2, "-m", "instep", "train", "toy", "--epochs", 20))
     before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())

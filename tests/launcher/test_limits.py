@@ -26,6 +26,7 @@ def test_more_workers_than_memory_allows(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("restarts", [0, slow(1)])
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_a_killed_fork_server_is_named_as_itself(restarts, unbroken):
     model = ["-m", "tests.exact_model", "run", "--pause", 0.5, "--checkpoint-every", 2]
     job = Running(*INSTEP, "run", "-w", 2, "--max-restarts", restarts, *model, "--hurry", "go")

@@ -178,6 +178,7 @@ def test_hosts_as_replicas_match_single_workers_as_replicas():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["instep", "torchrun", "openmpi", "mpich"])
+@pytest.mark.thinned(2)
 def test_two_workers_on_two_cores_take_one_thread_each(launcher):
     Path("script.py").write_text(
         "import instep, torch\nworld = instep.init()\n"
@@ -215,6 +216,7 @@ def test_the_current_folder_on_pythonpath_reaches_the_workers():
     [({}, 1000), slow({"GOMP_SPINCOUNT": "77"}, 77), slow({"OMP_WAIT_POLICY": "passive"}, 0)],
 )
 @pytest.mark.slow
+@pytest.mark.thinned(3)
 def test_idle_threads_spin_briefly_unless_the_user_chooses(chosen, spins, tmp_path):
     (tmp_path / "nothing.py").write_text("import torch")
     shown = {"OMP_DISPLAY_ENV": "verbose", **chosen}

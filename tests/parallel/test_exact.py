@@ -41,6 +41,7 @@ def test_one_fingerprint_and_one_log(workers, processes, transport, unbroken):
         ("mpich", 3, 0, 1),
     ],
 )
+@pytest.mark.thinned(2)
 def test_under_every_launcher(launcher, workers, processes, shared_memory, unbroken):
     command = under(launcher, workers, "-m", "tests.exact_model", "run", "--processes", processes)
     output = run(*command, env={"INSTEP_SHARED_MEMORY": str(shared_memory)})

@@ -52,6 +52,7 @@ def noted(world, compile=False):
 @pytest.mark.parametrize("transport", ["gloo"], indirect=True)
 @pytest.mark.parametrize(("exact", "compile"), [(False, False), (True, False), slow(False, True)])
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_in_the_last_pass_and_in_the_order_of_arrival(transport, exact, compile):
     model, results = Deep(), on_all(2, noted, compile, exact=exact)
     expected = plain_loop(model, sgd(model), cross_entropy, in_order(points(14), 7))

@@ -48,6 +48,7 @@ def url(relay):
     return f"s3://{s3.BUCKET}/a run {next(_numbers)}"
 
 
+@pytest.mark.thinned(2)
 def test_a_run_lives_in_the_store_and_resumes_at_another_size(url, unbroken):
     options = {"checkpoint_every": 2, "tensorboard": True}
     on_all(2, lambda world: exact_model.train(world, url, 1, **options), exact=True)
@@ -82,6 +83,7 @@ def test_an_image_job_trains_and_predicts_there(url):
     assert "probability" in run(*INSTEP, "predict", url, "photos") and read(url, "mistakes.json")
 
 
+@pytest.mark.long
 def test_a_store_that_is_away_and_then_slow_loses_nothing(url, relay, unbroken):
     command = under("instep", 2, *MODEL, url, "--checkpoint-every", 2, "--pause", 0.1)
     job = Running(*command, env={"AWS_MAX_ATTEMPTS": "1"})  # The client's own retries take minutes.

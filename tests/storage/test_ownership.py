@@ -85,6 +85,7 @@ def listed(run):
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 8))])
+@pytest.mark.thinned(2)
 def test_no_sequence_of_commands_changes_a_users_file_or_loses_a_promised_checkpoint(seed):
     choose = random.Random(seed)
     names = {run: choose.sample(HARMLESS, 7) for run in RUNS}

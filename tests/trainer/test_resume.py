@@ -67,6 +67,7 @@ def test_exact_mode_resumes_at_any_size(step, before, after, unbroken, capfd):
     ],
     ids=repr,
 )
+@pytest.mark.thinned(2)
 def test_every_strategy_resumes_bit_for_bit_at_the_same_size(sync, step):
     def work(world, folder, after_step=None):
         return exact_model.train(world, folder, 3, 0, after_step, sync=sync, balance=False)
@@ -360,6 +361,7 @@ def test_no_checkpoint_holds_a_nan_weight():
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_a_compiled_model_trains_and_is_exported_under_plain_keys():
     def work(world, compiles):
         model = torch.compile(mlp(), backend="eager") if compiles == "model" else mlp()

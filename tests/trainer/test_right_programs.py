@@ -51,7 +51,7 @@ def test_a_right_program_is_not_stopped(name, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.thinned(6)
+@pytest.mark.thinned(13)
 def test_nor_under_compile(name):
     def work(world):
         torch.compiler.reset()

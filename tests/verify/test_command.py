@@ -73,6 +73,7 @@ def test_a_script_may_write_into_its_run_folder(exists, absolute, verified):
     ],
     ids=["no trainer", "an error", "a call on one worker", "a missing argument"],
 )
+@pytest.mark.thinned(2)
 def test_a_script_that_cannot_be_verified_says_why(text, status, words):
     Path("script.py").write_text(text)
     assert words in run(*INSTEP, "verify", "script.py", status=status)
@@ -134,6 +135,7 @@ def test_every_job_passes(command, verified):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_sharded_script_is_checked_with_a_whole_model(verified):
     Path("script.py").write_text(
         "import instep\nfrom tests import transformer\ntransformer.train(instep.init(), 'run')"

@@ -43,6 +43,7 @@ CASES = [(kind, layout) for kind in ("jsonl", "parquet", "jsonl.gz", "tar") for 
 
 
 @pytest.mark.parametrize(("kind", "layout"), [c if c in QUICK else slow(*c) for c in CASES])
+@pytest.mark.thinned(3)
 def test_files(kind, layout):
     on_all(1, lambda _: corpus.write(kind, LAYOUTS[layout]))
     kills = (kind, layout) not in QUICK
@@ -51,6 +52,7 @@ def test_files(kind, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "tar"])
+@pytest.mark.thinned(3)
 def test_a_filter_that_drops_most_rows_and_a_map_that_draws(kind):
     on_all(1, lambda _: corpus.write(kind, [900, 2000, 0, 700, 10]))
     assert_one_result(partial(corpus.stream, kind, keeps=19), range(0, 3610, 19), kills=True)
@@ -78,6 +80,7 @@ PIPELINES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.thinned(2)
 def test_a_data_sets_pipeline_resumes_within_a_file(pipeline):
     on_all(1, lambda _: corpus.write("jsonl.gz", [300, 400, 300, 300]))
 

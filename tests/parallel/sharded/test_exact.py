@@ -81,6 +81,7 @@ def test_mixed_precision_and_activation_checkpointing(option, whole):
     [((2, ()), (3, ())), ((3, ()), (2, None)), ((2, None), (3, ())), slow((5, ()), (1, ()))],
 )
 @pytest.mark.slow
+@pytest.mark.thinned(2)
 def test_a_killed_run_resumes_at_another_size_and_layout(first, second, whole):
     def die(trainer):
         if trainer.steps == 6 and trainer.world.rank == 1:

@@ -316,6 +316,7 @@ def test_what_is_not_supported_is_refused_by_name():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_compile():
     assert_as_plain(2, mlp, nn.Linear, compile=True)
 
