@@ -9,6 +9,7 @@ same on any number of workers.
 import mmap
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -72,7 +73,7 @@ class MetricsLog:
         self._waiting: deque[tuple[Row, str]] = deque()
         self._unwritten = self._unsynced = False
         #: The file's size when it was last written or taken over.
-        self._size = 0
+        self._size = sys.maxsize
 
     def begin_pass(self, step: int, epoch: int, repeat: int) -> None:
         """Open a step's row, unless it is open. `add_means` follows for each pass, in order."""
@@ -148,6 +149,7 @@ class MetricsLog:
 
     def set_aside(self) -> str | None:
         """Rename the log of an attempt that never saved, and return its new name."""
+        self._size = 0
         if not self._path.exists():
             return None
         names = (f"metrics-abandoned-{number}.jsonl" for number in count(1))
