@@ -39,7 +39,8 @@ class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.net, self.norm = mlp(), nn.BatchNorm1d(3).double().eval()
-        self.temperature, self.net.doubles, self.is_ready, self.length = 2.0, False, False, 0
+        self.temperature, self.doubles, self.is_ready, self.history = 2.0, False, False, []
+        self.net.length, self.net.cache, self.count, self.threshold = 0, {}, 0, None
         self.register_buffer("mask", torch.ones(3), persistent=False)
         self.register_buffer("wide", torch.arange(3.0).expand(2, -1))
         self.register_buffer("late", None)
@@ -47,10 +48,11 @@ class Scaled(nn.Module):
     def forward(self, x):
         if not self.is_ready:
             self.is_ready, self.net[1].tanh = True, torch.tanh
-        if self.length < len(x):
-            self.length, self.cache = len(x), torch.zeros(len(x), 3)
-        logits = self.net[1].tanh(self.norm(self.net(x))) * self.mask + self.cache[: len(x)]
-        return logits / self.temperature * (1 + self.net.doubles) + (self.late is not None)
+        if self.net.length < len(x):
+            self.net.length, self.net.cache["zeros"] = len(x), torch.zeros(len(x), 3)
+        logits = self.net[1].tanh(self.norm(self.net(x))) + self.net.cache["zeros"][: len(x)]
+        scale = (1 + self.doubles + self.count / 9 + (self.late is not None)) / self.temperature
+        return logits * self.mask * scale
 
 
 def test_a_layer_has_what_the_loop_has_set_and_makes_its_caches_anew():
@@ -59,9 +61,10 @@ def test_a_layer_has_what_the_loop_has_set_and_makes_its_caches_anew():
 
         def after_step():
             model.temperature *= np.exp(-0.1)
-            model.mask.mul_(0.9)
+            model.count, model.threshold = model.count + 1, np.mean([1.0])
+            model.history.append(0.5)
             if trainer.steps == 3:
-                model.net.doubles, model.late = True, torch.ones(2)
+                model.doubles, model.late = True, torch.ones(2)
                 model.norm.train()
 
         return go(trainer, steps, after_step).model.state_dict()
@@ -84,6 +87,7 @@ class Centring(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("centre", torch.zeros(3).double())
+        self.register_buffer("window", torch.ones(3).expand(2, -1))
 
     def forward(self, model, batch):
         logits = model(batch[0]) - self.centre.clone()
@@ -100,6 +104,16 @@ def test_a_named_module_has_its_plain_tensors_and_a_loss_its_buffers():
         return dict(enumerate([*average.shadow, loss.centre]))
 
     assert_resumes(work)
+
+
+def test_each_worker_gets_its_own_attributes_back():
+    def work(world, steps):
+        (tally := nn.Module()).total = torch.zeros(())
+        trainer = trainer_for(world, mlp(), "run", state={"tally": tally})
+        go(trainer, steps, lambda: tally.total.add_(1 + world.rank))
+        return tally.total.item()
+
+    assert (on_all(2, work, 2), on_all(2, work, 5)) == ([2, 4], [5, 10])
 
 
 def with_heads(world, folder, steps, is_reversed, is_named=True):

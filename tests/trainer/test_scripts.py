@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import instep
 from tests.processes import error_on, on_all, outcome, rows, run, summary, under
-from tests.reference import assert_close, cross_entropy, mlp, points, sgd, sizes, train
+from tests.reference import adamw, assert_close, cross_entropy, mlp, points, sizes, train
 from tests.trainer.test_resume import checkpoints
 from tests.trials import Trial
 
@@ -110,12 +110,18 @@ def half_copy(model):
     return half, lambda: half.load_state_dict(model.state_dict())
 
 
+def updates(model):
+    bias = model[0].bias.detach().zero_()
+    kept = {"before": bias.clone()}
+    return kept, lambda: kept.update(move=bias - kept["before"], before=bias.clone())
+
+
 def following(world, make, saved=False, folder="run"):
     model = mlp(hidden=16)
     follower, update = make(model)
     options = {"state": {"follower": follower} if saved else {}, "run_dir": folder}
     loader = instep.Loader(points(16), 4)
-    trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, **options)
+    trainer = instep.Trainer(world, model, adamw(model), cross_entropy, loader, **options)
     for batch in trainer.batches(6):
         before = copy.deepcopy((follower, model))
         trainer.step(batch)
@@ -135,7 +141,9 @@ def test_a_moving_average_that_is_not_in_state_is_stopped_before_any_checkpoint(
 
 
 @warm
-@pytest.mark.parametrize("make", [half_copy, partial(shadow, share=1), partial(shadow, share=0)])
+@pytest.mark.parametrize(
+    "make", [half_copy, updates, partial(shadow, share=1), partial(shadow, share=0)]
+)
 def test_a_copy_of_the_weights_is_not(make):
     assert on_all(2, following, make) == [(6, 2)] * 2
 

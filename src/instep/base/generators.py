@@ -21,7 +21,7 @@ from instep.tracebacks import is_users
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = (np.random.random.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType, type)
-_PASSED_OVER = (*_PLAIN, *weakref.ProxyTypes)
+_PASSED_OVER: Any = (*_PLAIN, *weakref.ProxyTypes)
 # A longer container holds samples, and not the steps of a pipeline.
 _MOST_ITEMS, _MOST_OBJECTS = 64, 2000
 

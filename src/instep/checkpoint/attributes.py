@@ -1,6 +1,7 @@
 """What a run changes in modules, and no state dict holds: a temperature, a count or a mode."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from instep.tensors.weights import plain_name
 #: A module's name, and its attribute's.
 Place = tuple[str, str]
 _TORCHS_OWN = set(vars(nn.Module())) - {"training"}
-_MOST_ELEMENTS = 1 << 20
+_MOST_READ, _MOST_ITEMS = 1 << 20, 4096
 
 
 class Attributes:
@@ -24,93 +25,91 @@ class Attributes:
         self, model: nn.Module, state: Mapping[str, Any], unsaved: Mapping[str, nn.Module]
     ) -> None:
         self._model, self._unsaved = model, unsaved
-        self._roots = {k: v for k, v in state.items() if isinstance(v, nn.Module)} | dict(unsaved)
+        self._named = {k: v for k, v in state.items() if isinstance(v, nn.Module)}
         self._first = {place: _mark(value) for place, value in self._values().items()}
-        #: Flags that the first step has set. They stand for work that a new process must redo.
-        self._once: set[Place] | None = None
+        #: What the first step has changed. A flag there stands for work that a resume must redo.
+        self._at_once: set[Place] | None = None
         self.restored: set[Place] = set()
 
     def modules(self) -> dict[str, nn.Module]:
-        """A named one has its own name, and a layer of the model a name with a leading dot."""
-        layers = {
-            f"{name}.{plain_name(path)}": layer
-            for name, root in (self._roots | {"": self._model}).items()
+        """One of `state` has its own name, and a layer of the model a name with a leading dot."""
+        roots = {**self._named, **self._unsaved, "": self._model}
+        # Each under one name: the last, if the model is a part of another.
+        names = {
+            layer: f"{name}.{plain_name(path)}"
+            for name, root in roots.items()
             for path, layer in root.named_modules()
-            if path or not name
         }
-        return layers | self._roots
+        names |= {module: name for name, module in self._named.items()}
+        return {name: module for module, name in names.items()}
 
     def after_step(self) -> None:
-        if self._once is None:
-            self._once = set(self._changed()) - self.restored
+        if self._at_once is None:
+            self._at_once = set(self._changed()) - self.restored
 
     def to_save(self) -> dict[Place, Any]:
-        changed, saved = self._changed(), self._tensors()
-        # An integer or a flag may describe a cache, as its length, and must then be lost with it.
-        with_cache = {place[0] for place, value in changed.items() if not _is_number(value)}
+        changed, modules = self._changed(), self.modules()
+        tensors = {p: v for p, v in changed.items() if _tensors_in(v)}
+        saved = {p: v for p, v in tensors.items() if self._is_state(p, modules[p[0]], v)}
+        # A number may describe a cache, as its length does, and must then be lost with it.
+        with_cache = {name for name, _ in tensors.keys() - saved.keys()} - self._named.keys()
         for place, value in changed.items():
-            name, key = place
-            is_lazy = place not in self.restored if self._once is None else place in self._once
-            if key == "training":
-                counts = self._model.training and name.startswith(".")
-            elif type(value) is torch.Tensor:  # A cache is replaced, and a mask changed in place.
-                is_same = isinstance(first := self._first.get(place), tuple) and id(value) in first
-                counts = is_same and _holds_tensors(value) and value.numel() <= _MOST_ELEMENTS
-            elif isinstance(value, float | np.floating) or name in self._roots:
-                counts = _is_number(value)
-            else:
-                counts = name not in with_cache and not (isinstance(value, bool) and is_lazy)
-            if counts:
+            counts = _is_number(value) and (place[1] == "training" or place[0] not in with_cache)
+            if counts and (type(value) is not bool or self._is_a_choice(place)):
                 saved[place] = value
         return saved
 
+    def _is_state(self, place: Place, module: nn.Module, value: Any) -> bool:
+        """A named module's tensors, as an average's list of weights, or an unsaved one's buffer."""
+        name, key = place
+        items = value.values() if type(value) is dict else value if type(value) is list else [value]
+        if not all(checksums.is_plain(each) and not each.requires_grad for each in items):
+            return False
+        is_unsaved = name.partition(".")[0] in self._unsaved
+        return name in self._named or (is_unsaved and key in internals.persistent_buffers(module))
+
+    def _is_a_choice(self, flag: Place) -> bool:
+        """Whether the loop has set it, and not a layer that has got itself ready."""
+        if flag[1] == "training":
+            return self._model.training and flag[0].startswith(".")
+        is_late = self._at_once is not None and flag not in self._at_once
+        return flag[0] in self._named or flag in self.restored or (is_late and flag in self._first)
+
     def _values(self) -> dict[Place, Any]:
-        return {
-            (name, key): value
-            for name, module in self.modules().items()
-            for key, value in (vars(module) | _caches(module)).items()
-            if key not in _TORCHS_OWN
-        }
+        found: dict[Place, Any] = {}
+        for name, module in self.modules().items():
+            own = vars(module) | dict(module.named_buffers(recurse=False))
+            is_unsaved = name.partition(".")[0] in self._unsaved
+            in_state_dict = () if is_unsaved else internals.persistent_buffers(module)
+            elsewhere = _TORCHS_OWN.union(in_state_dict)
+            found |= {(name, key): value for key, value in own.items() if key not in elsewhere}
+        return found
 
     def _changed(self) -> dict[Place, Any]:
         values = self._values().items()
         return {place: value for place, value in values if self._first.get(place) != _mark(value)}
-
-    def _tensors(self) -> dict[Place, Any]:
-        """A named module's, as an average's list of weights, and an unsaved one's buffers."""
-        found = {
-            (name, key): value
-            for name, root in self._roots.items()
-            for key, value in vars(root).items()
-            if key not in _TORCHS_OWN and _holds_tensors(value)
-        }
-        saved = set(self._model.modules())
-        for name, layer in self.modules().items():
-            if name.partition(".")[0] in self._unsaved and layer not in saved:
-                buffers = layer.named_buffers(recurse=False)
-                found |= {(name, key): each for key, each in buffers if _holds_tensors(each)}
-        return found
-
-
-def _caches(module: nn.Module) -> dict[str, torch.Tensor]:
-    persistent = internals.persistent_buffers(module)
-    return {k: v for k, v in module.named_buffers(recurse=False) if k not in persistent}
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float, bool) or isinstance(value, np.number)
 
 
-def _holds_tensors(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) is list else [value]
-    return bool(items) and all(
-        checksums.is_plain(each) and not each.requires_grad for each in items
-    )
+def _tensors_in(value: Any, depth: int = 2) -> list[Any]:
+    if isinstance(value, dict | list | tuple) and depth:
+        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        return [each for item in items for each in _tensors_in(item, depth - 1)]
+    is_tensor = isinstance(value, torch.Tensor | np.ndarray)
+    return [value] if is_tensor and not isinstance(value, nn.Parameter) else []
 
 
-def _mark(value: Any) -> Any:
-    """It is another once the value has changed."""
-    if type(value) is torch.Tensor:
-        return id(value), internals.version(value)
-    size = len(value) if type(value) in (list, dict, set) else None
-    return value if _is_number(value) else (id(value), size)
+def _mark(value: Any) -> list[Any]:
+    """It is another once a number or a tensor has changed. A large tensor is not read."""
+    return [repr(value)] if _is_number(value) else list(map(_mark_of_tensor, _tensors_in(value)))
+
+
+def _mark_of_tensor(value: Any) -> Any:
+    if not checksums.is_plain(value) or value.is_nested:
+        return id(value)
+    if value.numel() <= _MOST_READ:
+        return checksums.of_value(value)
+    return value.shape, value.data_ptr(), internals.version(value)

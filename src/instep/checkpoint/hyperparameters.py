@@ -3,7 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,8 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 _NOT_SETTINGS |= {"base_lrs", "_last_lr", "verbose"}
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 _UNKNOWN = "unknown"
+_PROBES = (1, 10, 100, 1000, 10_000, 100_000)
+_formulas: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 _first_seen: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -64,26 +67,14 @@ class Hyperparameters:
                     elif "max_lr" in group:  # OneCycleLR keeps its settings only here.
                         found.setdefault("lr", {})[f"{number}.{index}.{name}"] = _plain(value)
         for name, state in self._fresh.items():
-            found[name] = {"class": type(self._schedulers[name]).__name__}
-            found[name] |= dict(_flattened(state, ""))
+            found[name] = _formula(self._schedulers[name]) | dict(_flattened(state, ""))
         return found
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.shared |= {"hyperparameters": self._in_force, "factors": self._factors()}
-
-    def _factors(self) -> dict[str, list[float]]:
-        """A `LambdaLR`'s settings are in its functions, of which only the values can be seen."""
-        return {
-            name: [float(function(each.last_epoch)) for function in each.lr_lambdas]
-            for name, each in self._schedulers.items()
-            if isinstance(each, LambdaLR)
-        }
+        snapshot.shared["hyperparameters"] = self._in_force
 
     def select(self, restored: Restored) -> None:
-        self._refuse(self._changes(self._recorded(restored)), restored)
-
-    def _refuse(self, changes: Iterable[tuple[str, str, Any, Any]], restored: Restored) -> None:
-        for name, what, old, new in changes:
+        for name, what, old, new in self._changes(self._recorded(restored)):
             if name not in self._override:
                 raise CheckpointError(
                     f"{what[0].upper()}{what[1:]} is {new} in the script, but {old} in the run in "
@@ -94,14 +85,6 @@ class Hyperparameters:
     def load(self, restored: Restored) -> None:
         given, recorded = self._in_force, self._recorded(restored)
         changes, self._in_force = list(self._changes(recorded)), dict(recorded)
-        before = restored.shared.get("factors", {})
-        changes += [
-            (name, f"state[{name!r}]'s factor for this step", old, new)
-            for name, now in self._factors().items()
-            for old, new in zip(before.get(name, ()), now[:1], strict=False)
-            if not math.isclose(old, new)
-        ]
-        self._refuse(changes, restored)
         for name, *change in changes:
             self._in_force[name] = given[name]
             self._apply(name)
@@ -151,6 +134,16 @@ class Hyperparameters:
             with warnings.catch_warnings(action="ignore"):  # Of a step before the optimizer's.
                 for _ in range(steps):
                     scheduler.step()
+
+
+def _formula(scheduler: Any) -> dict[str, Any]:
+    """Its class, and a few values of a `LambdaLR`'s function, whose settings cannot be seen."""
+    if scheduler not in _formulas:
+        _formulas[scheduler] = found = {"class": type(scheduler).__name__}
+        for step in _PROBES if isinstance(scheduler, LambdaLR) else ():
+            with suppress(Exception):  # The schedule may end before that step.
+                found[f"factor at step {step}"] = f"{scheduler.lr_lambdas[0](step):.9g}"
+    return _formulas[scheduler]
 
 
 def _is_changed(key: str, fresh: Any, recorded: dict[str, Any]) -> bool:

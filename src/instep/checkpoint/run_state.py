@@ -60,11 +60,11 @@ class Settings:
                 changes.append((name, facts.pop(name, None), self._facts.get(name)))
                 facts |= {name: self._facts[name]} if name in self._facts else {}
         if found := first_difference(facts, self._facts):
+            name, before, now = found
+            more = ' To go on with it, pass override=["layers"].' if name.startswith(LAYER) else ""
             raise CheckpointError(
-                f"{run} holds another run: {found[0]} was {found[1]} and is "
-                f"now {found[2]}. Change that back, or give this run a folder of its own."
-                + ' To go on with it, pass override=["layers"].'
-                * found[0].startswith(LAYER)
+                f"{run} holds another run: {name} was {before} and is now {now}. Change that back, "
+                f"or give this run a folder of its own.{more}"
             )
         return changes
 
@@ -121,7 +121,9 @@ class UserState:
     def save(self, snapshot: Snapshot) -> None:
         states = {name: state_of(value) for name, value in self._objects.items()}
         snapshot.shared["state"] = states
-        snapshot.shared["attributes"] = self._attributes.to_save()
+        snapshot.shared["attributes"] = attributes = self._attributes.to_save()
+        if len(self._world.group.first_two("checkpoint", checksums.of_value(attributes))) > 1:
+            snapshot.own["attributes"] = attributes
         if states and self._world.size > 1:
             mine = {name: checksums.of_value(state) for name, state in states.items()}
             if names := self._world.group.differing("checkpoint", mine):
@@ -139,8 +141,10 @@ class UserState:
                 "Keep what rows carry from step to step in instep.carried()."
             )
         # Worker 0's own is the shared one, whose tensors are where they were saved.
+        attributes = restored.own.pop("attributes", None)
         if not restored.resized and not self._world.is_main:
             shared |= own
+            restored.shared.update({} if attributes is None else {"attributes": attributes})
         like = next(filter(shards.is_shard, self._model.parameters()), None)
         for name, value in ((k, v) for k, v in self._objects.items() if k in shared):
             if isinstance(value, Optimizer):

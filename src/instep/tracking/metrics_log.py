@@ -130,6 +130,7 @@ class MetricsLog:
                         f"Something else has added rows to {self._path}, which is the run's log. "
                         "Move them to a file of your own, or call trainer.log()."
                     )
+            self._size = sys.maxsize  # In case the write fails halfway.
             log.truncate(length)
             self._size = length + log.write(b"".join(map(_line, rows)))
             if sync:

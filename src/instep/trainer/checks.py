@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
-from itertools import chain
 from typing import Any
 
 import torch
@@ -103,12 +102,12 @@ def layer_facts(model: nn.Module) -> dict[str, str]:
     found, count = {}, 0
     for name, layer in model.named_modules():
         is_torchs = type(layer).__module__.startswith("torch.nn.modules.")
-        is_empty = not any(True for _ in chain(layer.parameters(), layer.buffers()))
-        if not list(layer.children()) and (is_empty or is_torchs):
+        is_empty = next(layer.parameters(), None) is None
+        if next(layer.children(), None) is None and (is_empty or is_torchs):
             # A model is often converted to SyncBatchNorm only where there are several workers.
             kind = "BatchNorm" if isinstance(layer, BatchNorm) else type(layer).__name__
             found[LAYER + plain_name(name)], count = kind, count + is_empty
-    return found | {f"{LAYER}count, of those without weights,": str(count)}
+    return found | {f"{LAYER}count": f"{count} without weights"}
 
 
 def config_facts(config: Mapping[str, Any]) -> dict[str, Any]:

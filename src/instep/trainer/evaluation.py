@@ -95,7 +95,6 @@ class Evaluation(Inference):
         with self._reading("evaluate", loader, limit, ("evaluate",), least) as batches:
             try:
                 for samples, values in outputs(fn, batches):
-                    _check_metrics(values)
                     for name, value in values.items():
                         mine[name].add(value, name, samples)
             except MismatchError:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.swa_utils import AveragedModel
 
 from instep import internals
+from instep.checkpoint.run_state import state_of
 from instep.errors import UsageError
 from instep.tensors import checksums
 from instep.tensors.weights import parameters_of
@@ -24,7 +25,7 @@ _CLOSED = (nn.Module, Optimizer, torch.Tensor, ModuleType, FunctionType, type)
 # An average often begins as a copy, so it is looked for after the last two of these steps.
 _WATCHED_STEPS = 4
 # With fewer elements, another tensor might lie among a parameter's values by chance.
-_FEWEST = 16
+_FEWEST, _MOST = 16, 1024
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -77,8 +78,9 @@ class MovingAverages:
 
     def __init__(self, optimizers: Sequence[Optimizer], saved: Sequence[Any]) -> None:
         trained = (p for p in parameters_of(optimizers) if p.requires_grad and _is_readable(p))
-        large = [p for p in trained if p.numel() >= _FEWEST]
-        self._followed, self._saved = sorted(large, key=torch.numel)[:1], saved
+        # Beside a parameter that begins at 0, its own updates would look like averages.
+        by_size = sorted((p for p in trained if p.numel() >= _FEWEST), key=torch.numel)
+        self._followed, self._saved = list(islice(filter(torch.all, by_size), 1)), saved
         self._shape = self._followed and self._followed[0].shape
         self._values = self._like_it(self._followed)
         #: All values of its shape that are accounted for.
@@ -98,7 +100,7 @@ class MovingAverages:
         if not self._followed:
             return
         self._values += self._like_it(self._followed)
-        self._known += self._values[-1:] + self._like_it(self._saved)
+        self._known += self._values[-1:] + self._like_it([*self._saved, *map(_state, self._saved)])
         if (steps := len(self._values) - 1) < _WATCHED_STEPS - 1:
             return
         averages = {
@@ -120,14 +122,22 @@ class MovingAverages:
         return bool(is_among) and not any(tensor.equal(k.to(tensor.dtype)) for k in self._known)
 
     def _like_it(self, holders: Iterable[Any]) -> list[torch.Tensor]:
-        """Copies of the tensors in them that have the followed parameter's shape."""
+        """The first values of the tensors in them that have the followed parameter's shape."""
         found: list[Any] = []
         for holder in holders:
             for each in islice(_reachable(holder), _MOST_OBJECTS):
                 is_module = issubclass(type(each), nn.Module)
-                found += [*each.parameters(), *each.buffers()] if is_module else [each]
+                found += _tensors_of(each) if is_module else [each]
         alike = (each for each in filter(_is_readable, found) if each.shape == self._shape)
-        return [each.detach().to("cpu", copy=True) for each in alike]
+        return [each.detach().flatten()[:_MOST].to("cpu", copy=True) for each in alike]
+
+
+def _state(value: Any) -> Any:
+    return None if isinstance(value, nn.Module) else state_of(value)
+
+
+def _tensors_of(module: nn.Module) -> list[Any]:
+    return [*module.parameters(), *module.buffers(), *_reachable(vars(module), 2)]
 
 
 def _refuse(name: str) -> NoReturn:
@@ -161,7 +171,7 @@ def _reachable(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     """It asks an object nothing, since a proxy may then do anything."""
     yield value
     kind = type(value)
-    if not depth or issubclass(kind, _CLOSED) or kind.__module__.startswith("instep."):
+    if not depth or issubclass(kind, _CLOSED) or str(kind.__module__).startswith("instep."):
         return
     inner: Any = value if issubclass(kind, dict | list | tuple) else ()
     with suppress(AttributeError):

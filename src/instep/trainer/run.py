@@ -65,7 +65,7 @@ class Run:
         self._facts |= checks.layer_facts(model)
         world.group.require_same("Trainer", self._facts | self._free_to_change())
         self._data = Fingerprint(world, loader, "data" in options.override)
-        holders = [loader.dataset, loader.collate_fn, loader.batch_transform]
+        holders = [loader.is_stream and loader.dataset, loader.collate_fn, loader.batch_transform]
         self._numberings = Numberings(world, holders, "data" in options.override)
         schedule = SaveSchedule(options.checkpoint_every, also_every=options.keep.every)
         self.attributes = Attributes(model, options.state, options.unsaved)

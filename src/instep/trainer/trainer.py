@@ -63,7 +63,8 @@ class Trainer:
             come again, with more in it or after a restart.
         progress: Show the progress bar, or plain lines where there is no terminal.
         override: Settings that a resume takes from the script and not from the checkpoint: "lr" or
-            another of the optimizer's, a scheduler's key in `state`, "config", "data" or "state".
+            another of the optimizer's, a scheduler's key in `state`, "config", "data", "layers" or
+            "state".
         keep: How many of the newest checkpoints stay, or a `Keep`.
         rewind_to: Go back to the checkpoint of this step, or to "best". The later ones stay. It
             acts once, so it can stay in the script.

@@ -100,8 +100,15 @@ class Unit:
         module.set_custom_all_gather(self)
         module.set_requires_gradient_sync(False, recurse=False)  # The reducer takes them.
         module.set_reshard_after_backward(reshards, recurse=False)
+
+        def gather_root(*_: Any) -> None:
+            """A pass may call a part of another sharded model, as `teacher.model(x)`."""
+            if not torch.compiler.is_compiling() and self.exchange.is_open:
+                module.unshard()
+
         for owner in dict.fromkeys(owner for owner, _ in self._places) if is_root else ():
-            owner.register_forward_pre_hook(self._gather_root, prepend=True)
+            if owner is not module:
+                owner.register_forward_pre_hook(gather_root, prepend=True)
         self.shards = [getattr(owner, name) for owner, name in self._places]
         if self.shards and self.shards[0].is_cpu:
             # Nothing overlaps on a CPU, so gathering ahead would only hold a second unit.
@@ -182,11 +189,6 @@ class Unit:
                 f"torch {torch.__version__} lays out a gather of {self.name or 'the model'} in a "
                 "way that instep does not know. Upgrade instep, or use an earlier torch."
             )
-
-    def _gather_root(self, owner: nn.Module, _: Any) -> None:
-        """A pass may call a part of another sharded model, as `teacher.model(x)`."""
-        if not torch.compiler.is_compiling() and self.exchange.is_open and owner is not self.module:
-            self.module.unshard()
 
     @torch.compiler.disable
     def _hide_inputs(self, _: nn.Module, arguments: Any, keywords: Any) -> Any:
