@@ -42,6 +42,8 @@ class World:
         self.warnings: dict[str, str] = {}
         #: Numbers the calls of `instep.predict`, each of which draws anew.
         self.predictions = count()
+        #: Of `barrier`, `broadcast` and `gather`. A pass that makes one needs an even deal.
+        self.calls_made = 0
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
@@ -66,10 +68,12 @@ class World:
 
     def barrier(self) -> None:
         """Wait for all workers. Every worker must call it."""
+        self.calls_made += 1
         self.group.gather("barrier")
 
     def broadcast(self, obj: T) -> T:
         """Worker 0's `obj`. Tensors arrive on the CPU. Every worker must call it."""
+        self.calls_made += 1
         return self.group.broadcast("broadcast", self._off_the_gpu(obj) if self.is_main else obj)
 
     def gather(self, obj: T, *, to_device: bool = False) -> list[T]:
@@ -77,6 +81,7 @@ class World:
 
         Tensors arrive on the CPU, or with `to_device` on this worker's GPU if they were on one.
         """
+        self.calls_made += 1
         if to_device and self.device.type != "cpu":
             sent = self.group.gather("gather", (obj, nested.on_cpu(obj)))
             return [nested.moved_back(value, was, self.device) for value, was in sent]

@@ -123,3 +123,17 @@ def test_a_pass_with_a_collective_call_of_its_own_stays_evenly_dealt():
         return len(engine.share(4))
 
     assert on_all(2, work) == [2, 2]
+
+
+def test_a_pass_that_gathers_keeps_an_even_deal():
+    def work(world):
+        def loss_fn(model, x):
+            time.sleep(0.02 * world.rank)
+            return instep.Sum(model(x).sum() * len(world.gather(None)))
+
+        engine = instep.Engine(world, model := mlp(), sgd(model))
+        for _ in range(9):
+            engine.step(loss_fn, list(points(6).tensors[0]))
+        return len(engine.share(6))
+
+    assert on_all(2, work) == [3, 3]

@@ -353,3 +353,41 @@ def test_a_trainer_maps_its_batch_and_trains_on_what_the_script_made_of_it(worke
     log = rows("run")
     assert len({row["first"] for row in log}) == 4
     assert on_all(1, work, "whole", None, exact=True) == [resumed] and rows("whole") == log
+
+
+def test_the_scripts_own_generators_draw_alike_on_any_number_in_map_evaluate_and_loading():
+    def work(world):
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*_):
+            return torch.rand(6, generator=generator, dtype=torch.float64)
+
+        class Lazy:
+            __getitem__ = draw
+
+            def __len__(self):
+                return 4
+
+        engine, loader = engine_for(world), instep.Loader(points(8), 2)
+        engine.step(lambda model, x: instep.Sum(model(x).sum()), Lazy())
+        drawn = torch.cat(engine.map(draw, range(4))).tolist()
+        means = instep.evaluate(world, engine.model, lambda *_: {"drawn": draw()}, loader)
+        return instep.fingerprint(engine.model), drawn, means
+
+    (alone,) = on_all(1, work, exact=True)
+    assert on_all(2, work, exact=True) == [alone] * 2 and len(set(alone[1])) == 24
+
+
+def test_an_embedding_with_max_norm_has_exact_modes_bits():
+    def work(world):
+        engine = engine_for(world, nn.Embedding(40, 16, max_norm=1.0))
+        for tokens in torch.randint(40, (3, 6, 30)):
+            engine.step(lambda model, x: instep.Sum(model(x).sin().sum()), list(tokens))
+        return instep.fingerprint(engine.model)
+
+    assert on_all(2, work, exact=True) == on_all(1, work, exact=True) * 2
+
+
+def test_a_small_tensor_travels_in_its_layout():
+    found = on_all(2, lambda world: world.broadcast(torch.ones(2, 3).T).stride())
+    assert found == [(1, 3)] * 2

@@ -218,3 +218,48 @@ def test_a_model_that_the_script_has_compiled_may_return_its_loss():
 
     data = TensorDataset(X, Y.masked_fill(PLACES == 30, -100))
     Trial(lambda m, b: m(*b), make, data).assert_right(2, plain_model=WithItsLoss)
+
+
+def each(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def labelled(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1].where(batch[2] > 0, -100))
+
+
+RARELY = TensorDataset(X, Y, (PLACES != 29).double())
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda m, b: labelled(m, b).mean(),
+        lambda m, b: labelled(m, b)[None].sum(),
+        lambda m, b: each(m, b) @ b[2] / b[2].sum(),
+        lambda m, b: each(m, b).where(b[2] > 0, torch.nan).nanmean(),
+        lambda m, b: (each(m, b) * b[2]).sum() / (b[2].sum() + 1e-10),
+    ],
+)
+def test_a_count_is_read_through_a_mean_of_one_number_nanmean_and_an_epsilon(loss_fn):
+    Trial(loss_fn, data=RARELY).assert_right(2)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda m, b: (each(m, b) * (b[2] / b[2].mean())).mean(),
+        lambda m, b: (each(m, b) * b[2] / b[2].sum()).sum(),
+        lambda m, b: torch.stack([each(m, b).mean(), labelled(m, b)]).sum(),
+    ],
+)
+def test_a_count_that_cannot_be_read_is_stopped_at_the_first_odd_sample(loss_fn):
+    assert steps_before_a_stop(Trial(loss_fn, data=RARELY)) == 2
+
+
+@pytest.mark.parametrize("keep", [lambda n: max(1, n // 2), lambda n: min(n, 20)])
+def test_the_hardest_samples_are_stopped(keep):
+    def hardest(model, batch):
+        return each(model, batch).topk(keep(len(batch[0]))).values.mean()
+
+    assert steps_before_a_stop(Trial(hardest, data=points(64), batch=32, micro_batch=None)) == 0

@@ -85,6 +85,8 @@ def reduce_tensor(value: Any) -> Any:
     is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
     if not is_dense or value.is_meta or not 0 < value.nbytes < _SMALL_BYTES:
         return NotImplemented
+    if not value.is_contiguous() and value.permute(value.dim_order()).is_contiguous():
+        return NotImplemented  # Its layout decides a kernel's bits.
     return _load_tensor, (bytearray(raw(value)), value.dtype, tuple(value.shape))
 
 

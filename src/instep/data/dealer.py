@@ -1,6 +1,7 @@
 """`Dealer`: a torch `DataLoader`'s batches in steps, of which a worker loads only its share."""
 
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,7 @@ class Dealer:
         holders = [getattr(loader, name, None) for name in ("generator", "batch_sampler")]
         self._generators = [g for g in generators_in(*holders) if isinstance(g, torch.Generator)]
         self._loader: Any = loader
+        self._sampler = _Restartable(partial(iter, ()))
         if not self._is_plain:
             return
         settings = {name: getattr(plain, name) for name in _SETTINGS}
@@ -99,7 +101,7 @@ class Dealer:
             settings = settings | ahead if processes else {"generator": plain.generator}
             if plain.worker_init_fn:
                 settings["worker_init_fn"] = partial(_start, plain.worker_init_fn, plain.dataset)
-            settings |= {"sampler": _Restartable(lambda: self._plan()), "batch_size": None}
+            settings |= {"sampler": self._sampler, "batch_size": None}
             self._loader = DataLoader(self._load, collate_fn=unchanged, **settings)
         else:
             settings |= {"batch_size": plain.batch_size, "drop_last": plain.drop_last}
@@ -122,10 +124,12 @@ class Dealer:
             with suppress(TypeError):
                 stop = len(self._given)  # type: ignore[arg-type]
         source = self._given.batch_sampler if self._is_indexed else iter(self._loader)  # type: ignore[attr-defined]
-        self._plan = lambda: self._steps(source, index, start, stop, state if start else None)
+        plan = source, index, start, stop, state if start else None
         if self._is_indexed:
+            # In a cycle, loader processes would outlast this object and stall a later collection.
+            self._sampler.start = partial(Dealer._steps, weakref.proxy(self), *plan)
             return map(self._checked, iter(self._loader))
-        steps = self._plan()
+        steps = self._steps(*plan)
         return map(self._checked, map(self._load.__getitem__, steps) if self._is_plain else steps)
 
     def state_dict(self) -> dict[str, Any]:

@@ -185,7 +185,8 @@ class Engine:
         with shards.usable(), nullcontext() if is_checked else self.averaged("map"):
             inference = Inference(self.world, self.model, self.autocast)
             key = self.parts.position.next_draws(continues=start > 0)
-            return inference.map(fn, batch, given, key, start)
+            own = self.parts.generators_of(fn) + self.parts.generators_of_lazy(micro_batches)
+            return inference.map(fn, batch, given, key, start, own)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The block in which a forward pass has the engine's `precision`. Local."""

@@ -32,9 +32,12 @@ class Inference:
         self._rng = rng.ForkedRng(world.device)
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Every worker must enter the block, and may then `call` as often as it likes."""
-        buffers = Buffers.of(self.model)
+    def opened(self, generators: Sequence[Any]) -> Iterator[None]:
+        """Every worker must enter the block, and may then `call` as often as it likes.
+
+        `generators` are those of the script's own that the calls may draw from.
+        """
+        buffers, self._rng.own = Buffers.of(self.model), generators
         # Some buffers move even in eval mode, such as an observer's range.
         running = [slot for slot in buffers.statistics + buffers.counters if slot.module.training]
         self._buffers = SavedBuffers(buffers.others + running)
@@ -67,10 +70,11 @@ class Inference:
         given: Sequence[Any] | None,
         key: rng.Key,
         start: int,
+        generators: Sequence[Any],
     ) -> list[Any]:
         """`given` has the micro-batches, unless `batch` has loaded them."""
         mine: list[tuple[int, Any]] | Exception = []
-        with self.opened():
+        with self.opened(generators):
             try:
                 mine = [
                     (each.number, self._result(fn, each, given, (*key, start + each.number)))

@@ -10,6 +10,7 @@ from instep.comm.collectives.group import Group
 from instep.device import Mark
 from instep.engine.hooks import Hook, Pass
 from instep.internals import collectives_so_far
+from instep.world import World
 
 # A window is at least this long, so the exchange at its end costs a small model nothing.
 _WINDOW_SECONDS = 0.05
@@ -17,7 +18,8 @@ _WARMING_STEPS, _WINDOWS = 2, 3
 
 
 class Pacing(Hook):
-    def __init__(self, group: Group, speeds: Speeds) -> None:
+    def __init__(self, world: World, group: Group, speeds: Speeds) -> None:
+        self._world = world
         self._group, self._speeds, self._device = group, speeds, group.transport.device
         #: For each pass its start, its end, the seconds spent waiting for others, and its work.
         self._passes: list[tuple[Mark, Mark, float, float]] = []
@@ -32,12 +34,12 @@ class Pacing(Hook):
             return False
         self._work = this.batch.samples if this.batch.work is None else this.batch.work
         self._began, self._waited = Mark(self._device), self._group.calls.seconds
-        self._collectives = collectives_so_far()
+        self._collectives = collectives_so_far() + self._world.calls_made
         return this.age > _WARMING_STEPS
 
     def end_micro_batches(self) -> Sequence[int]:
         self._ended, self._waited = Mark(self._device), self._group.calls.seconds - self._waited
-        self._keeps_step = collectives_so_far() != self._collectives
+        self._keeps_step = collectives_so_far() + self._world.calls_made != self._collectives
         return ()
 
     def commit(self, applied: object) -> None:

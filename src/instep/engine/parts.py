@@ -89,7 +89,7 @@ class Parts:
         skip, step = DeviceSkip(self.strategy.deferred, skips), self.shortcuts.step
         self.optimizers = Optimizers(model, optimizers, self.strategy, skip, step)
         self.carried, group = CarriedState(world), self.strategy.group
-        self.written = WrittenParameters(group, model)
+        self.written = WrittenParameters(group, model, world.exact)
         self.hooks: list[Hook] = [
             self.carried,
             GlobalBatchNorm(world, group, model, modules),
@@ -104,7 +104,7 @@ class Parts:
         is_free = self.strategy.replicas == 1 and not shards.gathers and world.size > 1
         if options.balance and is_free:
             self.speeds = Speeds(world.size)
-            self.hooks.append(Pacing(group, self.speeds))
+            self.hooks.append(Pacing(world, group, self.speeds))
         if not shards.has_shards(model):
             self.hooks.append(ServingShards())
         if shards.has_shards(model) and not options.compile:
@@ -115,6 +115,7 @@ class Parts:
         #: Reducers' states from a checkpoint, until the reducer is made.
         self._restored: dict[Choice, dict[str, Any]] = {}
         self._generators: dict[Any, list[Any]] = {}
+        self._draw_nothing: set[type] = {list, tuple, LocalBatch}
         self._kind: tuple[int, ...] | None = None
 
     def describe_pass(
@@ -148,6 +149,14 @@ class Parts:
         if (key := identity_of(function)) not in self._generators:
             self._generators[key] = generators_in(function, self.modules)
         return self._generators[key]
+
+    def generators_of_lazy(self, sequence: Any) -> list[Any]:
+        """A kind of sequence that has held none is not searched again."""
+        if (kind := type(sequence)) in self._draw_nothing:
+            return []
+        if not (found := generators_in(sequence)):
+            self._draw_nothing.add(kind)
+        return found
 
     def _setup_for(self, choice: Choice) -> Setup:
         """Made anew whenever the user has frozen, unfrozen or added parameters."""

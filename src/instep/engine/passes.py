@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -21,6 +21,11 @@ from instep.internals import stage
 from instep.parallel.reducer import Accumulator, PassEnd, Reduced
 
 _NO_DEADLINE = nullcontext()
+
+
+def _is_shared(error: BaseException | None) -> TypeGuard[Exception | None]:
+    """After a mismatch the others are in another call, and would not join the reduction."""
+    return error is None or (isinstance(error, Exception) and type(error) is not MismatchError)
 
 
 class OpenPass:
@@ -74,6 +79,8 @@ class OpenPass:
     def load(self, micro_batches: Sequence[Any]) -> None:
         """Index this worker's own, each under a seed, since a lazy sequence may draw."""
         this, is_lazy = self._this, type(micro_batches) not in (list, tuple)
+        forked = self._parts.forked_rng
+        forked.own = [*forked.own, *self._parts.generators_of_lazy(micro_batches)]
         for place, each in enumerate(this.batch.micro_batches):
             if is_lazy:
                 this.seed(*this.id, each.number, "load")
@@ -123,6 +130,8 @@ class OpenPass:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
+            if not self._has_begun and _is_shared(error):
+                self._begin_hooks()  # The other workers may be waiting in one of them.
             if error is None and next(self.micro_batches, None):
                 raise UsageError("The pass was left before this worker's last micro-batch.")
         except Exception as raised:
@@ -133,8 +142,7 @@ class OpenPass:
             self._parts.forked_rng.__exit__()
             # Otherwise a cycle would keep the batch and the graph until the next collection.
             self._values, self.micro_batches, self._this.loss = {}, iter(()), None
-        # After a mismatch the others are in another call, and would not join the reduction.
-        if error is None or (isinstance(error, Exception) and type(error) is not MismatchError):
+        if _is_shared(error):
             self.close(error, hash(tuple(to_compare)))
 
     def close(self, error: Exception | None, checksum: int) -> None:

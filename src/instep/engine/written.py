@@ -6,6 +6,7 @@ micro-batch makes it, that is the plain loop's result. Other writes are refused.
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,8 +44,8 @@ class SavedParameters:
 
 
 class WrittenParameters(Hook):
-    def __init__(self, group: Group, model: nn.Module) -> None:
-        self._group = group
+    def __init__(self, group: Group, model: nn.Module, exact: bool) -> None:
+        self._group, self._exact = group, exact
         self._parameters = dict(model.named_parameters())
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         renormed = {id(table.weight) for table in tables if table.max_norm is not None}
@@ -58,7 +59,9 @@ class WrittenParameters(Hook):
 
     def begin(self, this: Pass) -> bool:
         self._watches = this.age <= _WATCHED_STEPS
-        is_idle = not self.names or (self._group.singleton and self.names == self._renormed)
+        self._writes: list[tuple[str, Any, torch.Tensor]] = []
+        self._shares = self._exact or not self._group.singleton
+        is_idle = not self.names or (not self._shares and self.names == self._renormed)
         if not self._watches and is_idle:
             self.wakes_at = math.inf
             return False
@@ -71,11 +74,13 @@ class WrittenParameters(Hook):
         return True
 
     def after_backward(self, micro_batch: MicroBatch) -> None:
+        # A row that is scaled a second time gets other bits.
+        self._take_writes(self._renormed if self._exact else [])
         if self._watches and micro_batch.samples:
             self._sums.append(checksums.of_tensors(self._parameters.values()))
 
     def check(self, equal: bool) -> None:
-        if self.names and not self._group.singleton:
+        if self.names and self._shares:
             self._share_writes()
         if self._watches:
             self._find_new(self._group.combine("step", self._summary(), _joined))
@@ -94,16 +99,21 @@ class WrittenParameters(Hook):
         saved = (name for name in restored.shared.get("written", ()) if name in self._parameters)
         self.names = list(dict.fromkeys([*self.names, *saved]))
 
+    def _take_writes(self, names: list[str]) -> None:
+        """Note them, and undo them."""
+        for name in names:
+            now = torch.atleast_1d(self._parameters[name].data)
+            before = torch.atleast_1d(self._before.values[name])
+            places = (now != before).nonzero(as_tuple=True)
+            self._writes.append((name, places, now[places]))
+            now[places] = before[places]
+
     def _share_writes(self) -> None:
-        mine = {}
-        for name in self.names:
-            now, before = self._parameters[name].detach(), self._before.values[name]
-            places = (now != before).flatten().nonzero().flatten()
-            mine[name] = places, now.take(places)
-        for theirs in reversed(self._group.gather("step", mine)):  # The lowest rank wins.
-            for name, (places, values) in theirs.items():
-                parameter = self._parameters[name].data
-                parameter.put_(places.to(parameter.device), values.to(parameter.device))
+        self._take_writes(self.names)
+        for theirs in reversed(self._group.gather("step", self._writes)):  # The lowest rank wins.
+            for name, places, values in theirs:
+                parameter = torch.atleast_1d(self._parameters[name].data)
+                parameter[places] = values.to(parameter.device)
 
     def _summary(self) -> list[_History]:
         return [(len(set(each)) > 1, set(each[1:])) for each in zip(*self._sums, strict=True)]

@@ -14,6 +14,7 @@ from torch import nn
 
 from instep.base import means, rng
 from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.generators import generators_in
 from instep.comm.collectives import failures
 from instep.data.choosing import make_source
 from instep.data.fingerprint import Fingerprint
@@ -92,7 +93,7 @@ class Evaluation(Inference):
         is_cut = require_loader(loader).has_fixed_cut or loader.sharded or loader.has_lanes
         self._takes_turns = self.world.size > 1 and not is_cut
         # The same draws at each call, so that two steps' values can be compared.
-        with self._reading("evaluate", loader, limit, ("evaluate",), least) as batches:
+        with self._reading("evaluate", fn, loader, limit, ("evaluate",), least) as batches:
             try:
                 for samples, values in outputs(fn, batches):
                     for name, value in values.items():
@@ -116,7 +117,7 @@ class Evaluation(Inference):
         if each is not None:
             return self._predict_in_turn(fn, loader, each, key)
         mine, error = [], None
-        with self._reading("predict", loader, None, key) as batches:
+        with self._reading("predict", fn, loader, None, key) as batches:
             try:
                 for batch in batches:
                     mine += self._predicted(fn, batch)
@@ -140,7 +141,7 @@ class Evaluation(Inference):
     ) -> None:
         group, has_predicted = self.world.group, False
         error: Exception | None = None
-        with self._reading("predict", loader, None, key) as batches:
+        with self._reading("predict", fn, loader, None, key) as batches:
             while True:  # A sharded stream may end earlier on some workers.
                 mine = None
                 try:
@@ -217,7 +218,13 @@ class Evaluation(Inference):
 
     @contextmanager
     def _reading(
-        self, call: str, loader: Loader, limit: int | None, key: rng.Key, min_samples: int = 1
+        self,
+        call: str,
+        fn: Any,
+        loader: Loader,
+        limit: int | None,
+        key: rng.Key,
+        min_samples: int = 1,
     ) -> Iterator[Iterator[LocalBatch]]:
         world, model, self._key = self.world, self.model, key
         self._source = source = make_source(world, require_loader(loader), False, min_samples)
@@ -230,7 +237,7 @@ class Evaluation(Inference):
         with (
             drift.first_workers_model(world.group, model, call),
             _in_eval_mode(model),
-            self.opened(),
+            self.opened(generators_in(fn, model)),
         ):
             yield islice(source.batches(), limit)
 

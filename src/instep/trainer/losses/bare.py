@@ -215,10 +215,13 @@ class BareLosses(Hook):
 
         for turn in range(_MOST_TURNS if wanted > 1 else 1):
             verdict = compare(turn)
-            if verdict.fault or splitter.has_collectives or splitter.telling == wanted:
+            # The hardest samples of two parts are often those of the whole, by luck.
+            is_ranked = any(term.is_ranked for each in splitter.seen for term in each.terms)
+            is_enough = splitter.telling == wanted and not is_ranked
+            if verdict.fault or splitter.has_collectives or is_enough:
                 break
         # A few samples may lack the one that gave the loss its new form, or be too few for it.
-        needs_more = not is_shown or (verdict.unknown or "").startswith(FAILS)
+        needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
         return verdict._replace(reading=next(iter(readings), None)), splitter

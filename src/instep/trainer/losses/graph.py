@@ -4,7 +4,9 @@ A loss is taken as a weighted sum of terms, each of which is one reduction to a 
 value is read only on a CPU and outside `capture`, so no host waits and a pass can be replayed.
 """
 
+from collections.abc import Iterator
 from functools import reduce
+from itertools import compress
 from operator import mul, or_
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import torch
 
 from instep import internals
 from instep.base.means import Count, widened
+from instep.tensors import checksums
 
 #: A mean over the labels that are not ignored, any other mean, a sum that is divided, one that is
 #: not, and whatever else gives a scalar.
@@ -21,7 +24,9 @@ BENT, _BENDS = "bent", ("Clamp", "ClampMin", "ClampMax", "Relu", "Abs")
 _KEEP_THE_SCALAR = {"Add", "Sub", "Rsub", "Neg", "View", "Reshape", "UnsafeView", "ToCopy", "Clone"}
 _KEEP_THE_SCALAR |= {"Squeeze", "Unsqueeze", "Alias", "NanToNum"}
 _BY_MEAN, _BY_SUM = 1, 2
-_MOST_TERMS, _DEEPEST_MASK = 32, 6
+_MOST_TERMS, _MOST_HEADS, _DEEPEST_MASK = 32, 4, 6
+_RANKING = {"Topk", "Sort", "Median", "Kthvalue"}
+_WEIGHTS = {"Dot": "tensor", "Where": "condition", "MaskedFill": "mask"}
 
 
 class Term(NamedTuple):
@@ -30,6 +35,9 @@ class Term(NamedTuple):
     divisor: Count | None = None
     #: For a term that is `DIVIDED`, the sum's node, or once it is detached whether that is empty.
     node: Any = None
+    #: Whether its elements have unequal weights or a mask, and whether they are chosen by rank.
+    is_weighted: bool = False
+    is_ranked: bool = False
 
     @property
     def is_from_data(self) -> bool:
@@ -38,7 +46,7 @@ class Term(NamedTuple):
     def detached(self) -> "Term":
         """It no longer needs the graph."""
         count = self.divisor.detach() if isinstance(self.divisor, torch.Tensor) else self.divisor
-        return Term(self.kind, count, self.node and bool(is_empty(self)))
+        return self._replace(divisor=count, node=self.node and bool(is_empty(self)))
 
 
 def terms_of(loss: Any) -> list[Term]:
@@ -48,6 +56,7 @@ def terms_of(loss: Any) -> list[Term]:
     found: list[Term] = []
     unvisited: list[tuple[Any, tuple[Count, ...], tuple[Count, ...]]] = [(loss.grad_fn, (), ())]
     last: Any = None, None
+    reads_values = loss.is_cpu and not internals.is_recorded()
     while unvisited and len(found) < _MOST_TERMS:
         node, divisors, factors = unvisited.pop()
         name = _name(node)
@@ -63,21 +72,31 @@ def terms_of(loss: Any) -> list[Term]:
                 divisors += (constant,)
         elif name == "Div":
             inputs = None
+        elif name in ("Sum", "Mean") and _reduces_a_scalar(node):
+            inputs = _inputs(node)
         elif name in ("Sum", "Mean") and _name(node.next_functions[0][0]) == "Stack":
             # It may stack the losses of a few heads, or those of the samples.
             found.append(_reduction(node, name, divisors, factors))
             is_flat = len(internals.saved(node, "self_sym_sizes") or ()) == 1
-            inputs = _inputs(_inputs(node)[0])[:1] * is_flat
-        if name in _BENDS and loss.is_cpu and not internals.is_recorded() and _is_bent(node):
+            inputs = _unlike(_inputs(_inputs(node)[0])[:_MOST_HEADS]) * is_flat
+        if name in _BENDS and reads_values and _is_bent(node):
             found.append(Term(BENT))
         elif inputs is None:
             term = _reduction(node, name, divisors, factors)
             # Sums under one division and one weight, as over a decoder's steps, are one term.
             if term.kind != DIVIDED or divisors is not last[0] or factors is not last[1]:
-                found.append(term)
+                below = list(_chain(node))
+                is_weighted = reads_values and any(map(_has_weights, below))
+                is_ranked = any(_name(each) in _RANKING for each in below)
+                found.append(term._replace(is_weighted=is_weighted, is_ranked=is_ranked))
             last = (divisors, factors) if term.kind == DIVIDED else (None, None)
         unvisited += [(each, divisors, factors) for each in reversed(inputs or ())]
     return found
+
+
+def is_a_loss_function(node: Any) -> bool:
+    """One of torch's, with its own mean. Any other node may come to have a mask below it."""
+    return internals.saved(node, "reduction") == _BY_MEAN
 
 
 def count_of_mean(node: Any) -> Count | None:
@@ -91,15 +110,41 @@ def count_of_mean(node: Any) -> Count | None:
 
 def is_empty(term: Term) -> bool | torch.Tensor:
     """Whether a sum is over nothing, as a count under `clamp(min=1)` no longer says."""
-    found: list[Any] = []
-    if isinstance(node := term.node, bool):
-        return node
-    for _ in range(_DEEPEST_MASK):
-        found.append(_keeps_nothing(node, _name(node)))
-        if len(inputs := _inputs(node)) != 1:
-            break
-        (node,) = inputs
+    if isinstance(term.node, bool):
+        return term.node
+    found = (_keeps_nothing(node, _name(node)) for node in _chain(term.node))
     return reduce(or_, (each for each in found if each is not False), False)
+
+
+def _chain(node: Any) -> Iterator[Any]:
+    """The node, and the nearest of those before it for as long as each has one input."""
+    for _ in range(_DEEPEST_MASK):
+        yield node
+        if len(inputs := _inputs(node)) != 1:
+            return
+        (node,) = inputs
+
+
+def _has_weights(node: Any) -> bool:
+    if (name := _name(node)) in ("Mul", "Div"):
+        weights = _operand(node)
+    else:
+        weights = internals.saved(node, _WEIGHTS[name]) if name in _WEIGHTS else None
+    has_several = checksums.is_plain(weights) and weights.numel() > 1
+    return has_several and bool((weights != weights[(0,) * weights.ndim]).any())
+
+
+def _reduces_a_scalar(node: Any) -> bool:
+    """As `loss.mean()` does, which scripts keep from the days of `DataParallel`."""
+    sizes = internals.saved(node, "self_sym_sizes")
+    return sizes == () or (sizes == (1,) and _name(_inputs(node)[0]) == "Unsqueeze")
+
+
+def _unlike(stacked: list[Any]) -> list[Any]:
+    """One of each kind stands for the samples' losses. Each head may ignore other labels."""
+    kinds = [_name(each) for each in stacked]
+    is_new = (kind.startswith("NllLoss") or kind not in kinds[:n] for n, kind in enumerate(kinds))
+    return list(compress(stacked, is_new))
 
 
 def _name(node: Any) -> str:
@@ -134,7 +179,7 @@ def _reduction(
 ) -> Term:
     if (count := count_of_mean(node)) is not None:
         return Term(LABELS if isinstance(count, torch.Tensor) else MEAN, count)
-    if name != "Sum" and internals.saved(node, "reduction") != _BY_SUM:
+    if name not in ("Sum", "Nansum", "Dot") and internals.saved(node, "reduction") != _BY_SUM:
         return Term(OTHER)
     product: Any = reduce(mul, divisors or factors or (1,))
     if divisors:

@@ -44,7 +44,7 @@ class KnownLoss:
         # A replay holds a reading as a constant, so each has its own function.
         self._interpret = partial(self._stated, reading)
         self._function: Interpreted | None = None
-        #: The type of the graph's last node, where that is the one mean that the reading names.
+        #: The type of the graph's last node, where that is torch's loss function and no more.
         self._only_node: type | None = None
 
     def readings(self) -> list[Reading]:
@@ -59,7 +59,7 @@ class KnownLoss:
     def form(self, seen: Observed) -> Form:
         form: list[Any] = [seen.elements == 1]
         for number, term in enumerate(seen.terms):
-            count, form = term.divisor, [*form, term.kind]
+            count, form = term.divisor, [*form, term.kind, term.is_weighted]
             if isinstance(count, torch.Tensor):
                 count = count.item() if count.is_cpu and not internals.is_recorded() else None
             if count is not None and number < len(self.ratios):
@@ -90,9 +90,8 @@ class KnownLoss:
             seen = seen._replace(terms=[] if is_recorded else [t.detached() for t in seen.terms])
             self.unchecked = Unchecked(form, micro_batch._replace(data=None), seen)
         elif reading and not is_doubted and reading.among == len(seen.terms) == 1:
-            is_mean = graph.count_of_mean(loss.grad_fn) is not None
-            if is_mean and seen.terms[0].kind == reading.kind:
-                self._only_node = type(loss.grad_fn)
+            is_plain = graph.is_a_loss_function(loss.grad_fn) and seen.terms[0].kind == reading.kind
+            self._only_node = type(loss.grad_fn) if is_plain else None
 
 
 def _is_empty(term: graph.Term) -> bool:

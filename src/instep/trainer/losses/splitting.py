@@ -150,7 +150,10 @@ class Splitter:
         self.seen, self.is_stated = [each.seen for each in parts], whole.stated is not ...
         candidates = [*self._known, *readings(self.seen, self._has_units)]
         sizes = [max(norm(each.numbers[n]) for each in results) for n in (0, 1)]
-        allowed = [_ROUNDINGS * whole.precision * size for size in sizes]
+        # A count that is a tensor may have a small number added, against a division by 0.
+        has_epsilon = any(t.kind == graph.DIVIDED and t.is_from_data for t in whole.seen.terms)
+        precision = max(whole.precision, has_epsilon * torch.finfo(torch.float32).eps)
+        allowed = [_ROUNDINGS * precision * size for size in sizes]
         if not (found := self._first_fitting(results, candidates, allowed)) and noise is not None:
             moved = [
                 [
