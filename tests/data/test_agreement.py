@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 import instep
 from tests.processes import contents, error_on, on_all
-from tests.reference import cross_entropy, mlp, points, sgd, train
+from tests.reference import assert_close, cross_entropy, mlp, points, sgd, train
 from tests.trials import Trial
 
 pytestmark = pytest.mark.warm
@@ -60,6 +60,22 @@ def test_a_data_sets_own_generators_draw_anew_and_alike_on_any_number():
     (alone,) = on_all(1, work, 0)
     assert on_all(3, work, 0)[0] == on_all(2, work, 1)[0] == alone
     assert len(set(alone)) == 2 * 24 * 5
+
+
+def test_so_does_one_that_is_made_at_its_first_use():
+    class Late:
+        generator = None
+
+        def __call__(self, rows):
+            self.generator = self.generator or np.random.default_rng(0)
+            inputs, labels = default_collate(rows)
+            return inputs + self.generator.normal(), labels
+
+    def work(world):
+        stated = Trial(lambda m, b: instep.Mean(cross_entropy(m, b), len(b[0])), collate_fn=Late())
+        return train(stated.trainer(world))
+
+    assert_close(on_all(2, work), on_all(1, work)[0])
 
 
 def relabelled(shift):

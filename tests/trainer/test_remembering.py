@@ -41,6 +41,7 @@ class Scaled(nn.Module):
         self.net, self.norm = mlp(), nn.BatchNorm1d(3).double().eval()
         self.temperature, self.doubles, self.is_ready, self.history = 2.0, False, False, []
         self.net.length, self.net.cache, self.count, self.threshold = 0, {}, 0, None
+        self.net.gain = 1.0
         self.register_buffer("mask", torch.ones(3), persistent=False)
         self.register_buffer("wide", torch.arange(3.0).expand(2, -1))
         self.register_buffer("late", None)
@@ -52,7 +53,7 @@ class Scaled(nn.Module):
             self.net.length, self.net.cache["zeros"] = len(x), torch.zeros(len(x), 3)
         logits = self.net[1].tanh(self.norm(self.net(x))) + self.net.cache["zeros"][: len(x)]
         scale = (1 + self.doubles + self.count / 9 + (self.late is not None)) / self.temperature
-        return logits * self.mask * scale
+        return logits * self.mask * scale * self.net.gain
 
 
 def test_a_layer_has_what_the_loop_has_set_and_makes_its_caches_anew():
@@ -63,6 +64,8 @@ def test_a_layer_has_what_the_loop_has_set_and_makes_its_caches_anew():
             model.temperature *= np.exp(-0.1)
             model.count, model.threshold = model.count + 1, np.mean([1.0])
             model.history.append(0.5)
+            model.mask.mul_(0.9)
+            model.net.gain *= 0.9
             if trainer.steps == 3:
                 model.doubles, model.late = True, torch.ones(2)
                 model.norm.train()

@@ -1,10 +1,12 @@
 """The optimizers' and schedulers' settings as the script gives them, which a resume replaces."""
 
 import copy
+import inspect
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +25,6 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 _NOT_SETTINGS |= {"base_lrs", "_last_lr", "verbose"}
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 _UNKNOWN = "unknown"
-_PROBES = (1, 10, 100, 1000, 10_000, 100_000)
 _formulas: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 _first_seen: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -137,12 +138,16 @@ class Hyperparameters:
 
 
 def _formula(scheduler: Any) -> dict[str, Any]:
-    """Its class, and a few values of a `LambdaLR`'s function, whose settings cannot be seen."""
+    """Its class, and the counts that a `LambdaLR`'s function refers to. It may have state, so
+    it is not called."""
     if scheduler not in _formulas:
-        _formulas[scheduler] = found = {"class": type(scheduler).__name__}
-        for step in _PROBES if isinstance(scheduler, LambdaLR) else ():
-            with suppress(Exception):  # The schedule may end before that step.
-                found[f"factor at step {step}"] = f"{scheduler.lr_lambdas[0](step):.9g}"
+        function = scheduler.lr_lambdas[0] if isinstance(scheduler, LambdaLR) else None
+        held = dict(function.keywords) if isinstance(function, partial) else {}
+        with suppress(TypeError, ValueError):  # It is no plain function, or not yet complete.
+            found = inspect.getclosurevars(function)  # type: ignore[arg-type]
+            held = {**found.globals, **found.nonlocals}
+        counts = {name: value for name, value in held.items() if type(value) is int}
+        _formulas[scheduler] = counts | {"class": type(scheduler).__name__}
     return _formulas[scheduler]
 
 

@@ -213,10 +213,16 @@ class _Samples:
     _loader: Loader
     _seed: rng.Key
     _rng: rng.ForkedRng
+    _has_loaded: bool = False
 
     def __call__(self, batch: LocalBatch) -> LocalBatch:
         with self._rng:
-            return batch._replace(micro_batches=list(map(self._load, batch.micro_batches)))
+            loaded = batch._replace(micro_batches=list(map(self._load, batch.micro_batches)))
+        if not self._has_loaded and batch.samples:  # A generator may be made at its first use.
+            self._has_loaded, before = True, len(self._rng.own)
+            self._rng.own = generators_in(self._loader.dataset, self._loader.collate_fn)
+            return self(batch) if len(self._rng.own) > before else loaded
+        return loaded
 
     def _load(self, planned: MicroBatch) -> MicroBatch:
         loader, (positions, indices) = self._loader, planned.data

@@ -43,8 +43,9 @@ OTHER_COUNT = (
 )
 COUPLED = (
     "is no mean or sum over samples: its value depends on which samples share a micro-batch. A "
-    "contrastive or Dice loss does that, as do terms with different denominators, and padding that "
-    "is not masked.\nPass instep.GlobalLoss(forward, loss) as loss_fn: `forward` gives a row for "
+    "contrastive or Dice loss does that, as do terms with different denominators, padding that is "
+    "not masked, and a count that is clamped where its sum is not 0."
+    "\nPass instep.GlobalLoss(forward, loss) as loss_fn: `forward` gives a row for "
     "each sample, and `loss` sees the whole batch's rows. If each micro-batch is meant to have a "
     "loss of its own, return instep.Mean(loss, n), with the samples or tokens that it has."
 )
