@@ -260,7 +260,7 @@ def test_grpo_learns_to_add_with_the_same_bits_however_it_runs():
 @pytest.mark.timeout(600)
 @pytest.mark.long
 def test_trl_fine_tunes_a_pretrained_model(language_model):
-    Path("text.txt").write_text("\n".join(LINES))
+    Path("text.txt").write_text("\n".join(LINES * 4))
     arguments = [EXAMPLES / "sft.py", "text.txt", "--model", language_model, "--steps", 4]
     output = Running(*under("instep", 2, *arguments)).finish(seconds=400)
     ((before, after),) = re.findall(r"held-out loss (\S+) -> (\S+)", output)
