@@ -127,7 +127,8 @@ class Dealer:
         plan = source, index, start, stop, state if start else None
         if self._is_indexed:
             # In a cycle, loader processes would outlast this object and stall a later collection.
-            self._sampler.start = partial(Dealer._steps, weakref.proxy(self), *plan)
+            method: Any = weakref.WeakMethod(self._steps)
+            self._sampler.start = lambda: method()(*plan)
             return map(self._checked, iter(self._loader))
         steps = self._steps(*plan)
         return map(self._checked, map(self._load.__getitem__, steps) if self._is_plain else steps)
