@@ -34,8 +34,8 @@ _BY_ELEMENT = (
     optim.ASGD,
     optim.Rprop,
 )
-# Large enough for an optimizer to factor or quantise its state, and no multiple of a block.
-_ROWS, _COLUMNS, _STEPS = 134, 131, 12
+# Large enough for an optimizer to factor its state or quantise it in blocks, which a cut splits.
+_ROWS, _COLUMNS, _CUTS, _STEPS = 192, 132, 5, 12
 
 
 def needs_whole_tensors(optimizer: Optimizer) -> bool:
@@ -45,16 +45,14 @@ def needs_whole_tensors(optimizer: Optimizer) -> bool:
         return False
     name = type(optimizer).__name__
     try:
-        together, halved, apart = (
-            _trial(optimizer, way) for way in ("together", "halved", "apart")
-        )
+        together, cut, apart = (_trial(optimizer, way) for way in ("together", "cut", "apart"))
     except UsageError:
         raise
     except Exception as error:  # It is anyone's code.
         raise _refusal(f"{name}, which fails on other tensors than its own ({error!r})") from None
     if not torch.allclose(together, apart, rtol=1e-4, atol=1e-9):
         raise _refusal(f"{name}, whose update of one parameter depends on the others")
-    needs_whole = not torch.allclose(together, halved, rtol=1e-4, atol=1e-9)
+    needs_whole = not torch.allclose(together, cut, rtol=1e-4, atol=1e-9)
     if _clear_inner_states(optimizer) and needs_whole:
         raise UsageError(
             f"{name} keeps its state in other optimizers, where a sharded model's whole tensors "
@@ -90,7 +88,8 @@ def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
         by_row = torch.linspace(0.1, 2, _ROWS, device="cpu").view(-1, *[1] * (real.ndim - 1))
         drawn = torch.randn(1 + _STEPS, *shape, generator=draw, dtype=torch.float32, device="cpu")
         values.append((real, (drawn * by_row * scale).to(real.device)))
-    pieces = [(p, half) for p, each in values for half in each.chunk(1 + (way == "halved"), dim=1)]
+    parts = _CUTS if way == "cut" else 1
+    pieces = [(p, piece) for p, each in values for piece in each.chunk(parts, dim=1)]
     moves = []
     for some in [[each] for each in pieces] if way == "apart" else [pieces]:
         stand_ins: dict[torch.Tensor, list[torch.Tensor]] = {}
