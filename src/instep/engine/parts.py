@@ -106,7 +106,7 @@ class Parts:
             self.speeds = Speeds(world.size)
             self.hooks.append(Pacing(world, group, self.speeds))
         if not shards.has_shards(model):
-            self.hooks.append(ServingShards())
+            self.hooks.append(ServingShards(self.strategy.replicas > 1))
         if shards.has_shards(model) and not options.compile:
             self.hooks.append(ExpectingGathers(group))
         self.forked_rng = rng.ForkedOnSeeding(world.device)
