@@ -116,6 +116,13 @@ def updates(model):
     return kept, lambda: kept.update(move=bias - kept["before"], before=bias.clone())
 
 
+def twin(model):
+    """As a reference that is trained beside it, and rounds otherwise."""
+    values = copy.deepcopy(model.state_dict())
+    now = model.state_dict()
+    return values, lambda: values.update({k: v * (1 + 1e-15) for k, v in now.items()})
+
+
 def following(world, make, saved=False, folder="run"):
     model = mlp(hidden=16)
     follower, update = make(model)
@@ -142,7 +149,7 @@ def test_a_moving_average_that_is_not_in_state_is_stopped_before_any_checkpoint(
 
 @warm
 @pytest.mark.parametrize(
-    "make", [half_copy, updates, partial(shadow, share=1), partial(shadow, share=0)]
+    "make", [half_copy, updates, twin, partial(shadow, share=1), partial(shadow, share=0)]
 )
 def test_a_copy_of_the_weights_is_not(make):
     assert on_all(2, following, make) == [(6, 2)] * 2

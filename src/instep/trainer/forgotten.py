@@ -24,7 +24,7 @@ _DEEPEST, _MOST_OBJECTS = 4, 4096
 _CLOSED = (nn.Module, Optimizer, torch.Tensor, ModuleType, FunctionType, type)
 # An average often begins as a copy, so it is looked for after the last two of these steps.
 _WATCHED_STEPS = 4
-# With fewer elements, another tensor might lie among a parameter's values by chance.
+# With fewer elements, another tensor might move towards a parameter by chance.
 _FEWEST, _MOST = 16, 1024
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -72,8 +72,8 @@ class Schedulers:
 class MovingAverages:
     """Follows one small parameter through the first steps. It is local.
 
-    An average lies among the values that the parameter has had, is none of them, and is new at each
-    step. A copy of the weights, which a script may need only for a moment, is not like that.
+    At each step an average moves a part of the way straight to the parameter. A copy of the
+    weights, which a script may need only for a moment, does not, and nor does another model.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], saved: Sequence[Any]) -> None:
@@ -85,6 +85,7 @@ class MovingAverages:
         self._values = self._like_it(self._followed)
         #: All values of its shape that are accounted for.
         self._known = list(self._values)
+        self._earlier: dict[tuple[str, int], torch.Tensor] = {}
         found = (each for each in _near_variables() if issubclass(type(each), AveragedModel))
         #: torch's own count their updates, however rare those are.
         self._counts = {each: int(each.n_averaged) for each in found}
@@ -103,23 +104,25 @@ class MovingAverages:
         self._known += self._values[-1:] + self._like_it([*self._saved, *map(_state, self._saved)])
         if (steps := len(self._values) - 1) < _WATCHED_STEPS - 1:
             return
-        averages = {
-            name: each
+        found = {
+            (name, place): each
             for name, variable in _variables()
-            for each in self._like_it([variable])
-            if self._is_new_average(each)
+            for place, each in enumerate(self._like_it([variable]))
+            if self._is_new(each)
         }
-        self._known += averages.values()
-        if not averages:
-            self._followed = []
-        elif steps >= _WATCHED_STEPS:
-            _refuse(next(iter(averages)))
+        if steps < _WATCHED_STEPS and found:
+            self._earlier = found
+            return
+        self._followed = []
+        for key in (key for key in found if key in self._earlier):
+            if any(_is_towards(self._earlier[key], found[key], each) for each in self._values[-2:]):
+                _refuse(key[0])
 
-    def _is_new_average(self, tensor: torch.Tensor) -> bool:
-        least, most = torch.stack(self._values).aminmax(dim=0)
-        rounding = 8 * torch.finfo(most.dtype).eps * torch.maximum(least.abs(), most.abs())
-        is_among = ((least - rounding <= tensor) & (tensor <= most + rounding)).all()
-        return bool(is_among) and not any(tensor.equal(k.to(tensor.dtype)) for k in self._known)
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        """It is not saved, and no copy of the weights or a second model that trains alike."""
+        step = (self._values[-1] - self._values[-2]).norm()
+        is_a_twin = any((tensor - each).norm() <= step / 10 for each in self._values[2:])
+        return not is_a_twin and not any(tensor.equal(k.to(tensor.dtype)) for k in self._known)
 
     def _like_it(self, holders: Iterable[Any]) -> list[torch.Tensor]:
         """The first values of the tensors in them that have the followed parameter's shape."""
@@ -130,6 +133,13 @@ class MovingAverages:
                 found += _tensors_of(each) if is_module else [each]
         alike = (each for each in filter(_is_readable, found) if each.shape == self._shape)
         return [each.detach().flatten()[:_MOST].to("cpu", copy=True) for each in alike]
+
+
+def _is_towards(old: torch.Tensor, new: torch.Tensor, goal: torch.Tensor) -> bool:
+    """Whether `new` is `old`, moved a part of the way straight to `goal`."""
+    move, way = new.double() - old, goal.double() - old
+    share = move @ way / (way @ way)
+    return bool(0 < share < 0.95 and (move - share * way).norm() < move.norm() / 20)
 
 
 def _state(value: Any) -> Any:
