@@ -4,8 +4,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.speedups import kernels
+import instep
+from instep.speedups import kernels, tuning
 from tests.processes import on_all
+from tests.reference import cross_entropy, sgd, train
 
 
 @settings(max_examples=40)
@@ -46,7 +48,7 @@ def test_the_kernels_are_put_in_place_and_taken_out_again():
     def work(world):
         usual = results()
         pooling = kernels.FasterPooling()
-        held = kernels.multiply_through_onednn()
+        held, kernels.OnednnProducts.are_on = kernels.OnednnProducts(), True
         replaced = results()
         del held
         pooled = results()
@@ -62,14 +64,16 @@ def test_the_kernels_are_put_in_place_and_taken_out_again():
 
 
 @pytest.mark.parametrize("bias", [(600,), (64, 600), (1,)])
-def test_a_product_with_any_bias(bias):
+def test_a_product_with_any_bias(bias, monkeypatch):
+    monkeypatch.setattr(kernels.OnednnProducts, "are_on", True)
     a, b, c = torch.randn(64, 256), torch.randn(256, 600), torch.randn(bias)
     torch.testing.assert_close(kernels._addmm(torch.addmm, c, a, b), a @ b + c, rtol=0, atol=1e-4)
 
 
 def test_products_stay_in_place_until_their_last_holder_goes():
     def work(world):
-        first, second = kernels.multiply_through_onednn(), kernels.multiply_through_onednn()
+        first, second = kernels.OnednnProducts(), kernels.OnednnProducts()
+        kernels.OnednnProducts.are_on = True
         del first
         overlapping = torch.ones(855).unfold(0, 600, 1)
         results = torch.ones(2, 2) @ torch.ones(2, 2), torch.ones(64, 256) @ overlapping
@@ -77,3 +81,29 @@ def test_products_stay_in_place_until_their_last_holder_goes():
         return [each.unique().item() for each in results]
 
     assert on_all(1, work) == [[2, 256]]
+
+
+def test_products_go_through_onednn_in_the_tuned_trainers_passes_only():
+    rows = torch.utils.data.TensorDataset(torch.ones(64, 256), torch.zeros(64, dtype=torch.long))
+
+    def calls_of_onednn(function):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            function()
+        return [each.name for each in profile.events()].count("mkldnn::_linear_pointwise")
+
+    def work(world):
+        def trainer(tune):
+            model, loader = torch.nn.Linear(256, 600), instep.Loader(rows, 64)
+            return instep.Trainer(world, model, sgd(model), cross_entropy, loader, tune=tune)
+
+        tuning._SMALL_SECONDS, tuning._LEAST_GAIN = 0, float("inf")  # So that it is chosen.
+        tuned, plain = trainer(True), trainer(False)
+        return (
+            calls_of_onednn(lambda: train(tuned, 1)),
+            calls_of_onednn(lambda: train(plain, 1)),
+            calls_of_onednn(lambda: torch.ones(64, 256) @ torch.ones(256, 600)),
+        )
+
+    ((tuned, plain, outside),) = on_all(1, work)
+    assert tuned >= 2
+    assert (plain, outside) == (0, 0)

@@ -97,9 +97,14 @@ def _avg_pool_backward(
     return _as_given(usual(gradient, like, window, *options), images)
 
 
-def multiply_through_onednn() -> object:
-    """For as long as the result is held. It rounds otherwise, and is faster on some processors."""
-    return _in_place("products", {"mm": _mm, "addmm": _addmm})
+class OnednnProducts:
+    """Stands in for torch's matrix products while it is held. It is faster on some processors."""
+
+    #: Set only during a tuned pass: oneDNN rounds otherwise, and the kernels serve the process.
+    are_on = False
+
+    def __init__(self) -> None:
+        self._library = _in_place("products", {"mm": _mm, "addmm": _addmm})
 
 
 def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -110,11 +115,13 @@ def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _mm(usual: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return internals.onednn_linear(a, b.t(), None) if _is_large(a, b) else usual(a, b)
+    if OnednnProducts.are_on and _is_large(a, b):
+        return internals.onednn_linear(a, b.t(), None)
+    return usual(a, b)
 
 
 def _addmm(usual: Any, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> Any:
     is_bias = bias.shape == b.shape[1:] and bias.dtype == b.dtype and not factors
-    if is_bias and _is_large(a, b):
+    if OnednnProducts.are_on and is_bias and _is_large(a, b):
         return internals.onednn_linear(a, b.t(), bias.contiguous())
     return usual(bias, a, b, **factors)

@@ -103,7 +103,7 @@ class Tuning:
                 for each in self._convolutions:
                     each.to(memory_format=layout)  # type: ignore[call-overload]
             elif choice == PRODUCTS:
-                self._kernels = kernels.multiply_through_onednn() if is_on else None
+                self._kernels = kernels.OnednnProducts() if is_on else None
             elif choice == CUDNN:
                 torch.backends.cudnn.benchmark = is_on
 
@@ -169,6 +169,7 @@ class Tuning:
             self._set_for_pass(self._had_onednn, on=False)
 
     def _set_for_pass(self, uses_onednn: Any, on: bool) -> None:
+        kernels.OnednnProducts.are_on = on and self.has(PRODUCTS)
         if self.has(NO_ONEDNN):
             torch.backends.mkldnn.enabled = uses_onednn
         # On one thread torch keeps small batches' 1x1 convolutions from oneDNN, unless they are
