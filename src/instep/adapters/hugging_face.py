@@ -1,14 +1,12 @@
 """transformers' `Trainer`, and through it those of TRL and sentence-transformers."""
 
-import json
 import linecache
-import os
 import re
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from importlib import import_module
@@ -21,12 +19,11 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import DistributedType
 from torch import nn
-from transformers import TrainerCallback
 
 import instep
 from instep.adapters.hugging_face_feed import Feed, Place
+from instep.adapters.hugging_face_stopping import Agreeing, whole_checkpoint
 from instep.adapters.steps import (
-    STOPPED,
     Steps,
     accumulation,
     fresh,
@@ -40,8 +37,7 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 
-_OWN_FILE, _LAST_FILE = "instep_state.pth", "trainer_state.json"
-_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate")
+_OWN_FILE = "instep_state.pth"
 _GENERATING: tuple[str, ...] = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "OnlineDPOTrainer")
 _GENERATING += ("AsyncGRPOTrainer", "DistillationTrainer")
 #: How the libraries' own tallies add up, so that no trial has to find it out.
@@ -179,11 +175,11 @@ class _Dealing(_Trainer):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         prepared = self.instep
         with self._started(), noting_signals(prepared.signals):
-            folder = prepared.world.broadcast(_whole_checkpoint(self, resume_from_checkpoint))
+            folder = prepared.world.broadcast(whole_checkpoint(self, resume_from_checkpoint))
             prepared.restored = None
             if isinstance(folder, str) and (saved := Path(folder, _OWN_FILE)).exists():
                 prepared.restored = torch.load(saved, weights_only=True)
-            self.add_callback(agreeing := _Agreeing(self))
+            self.add_callback(agreeing := Agreeing(self))
             try:
                 output = super().train(folder, *arguments, **options)
             finally:
@@ -357,68 +353,3 @@ class _Dealing(_Trainer):
                 torch.save(
                     place | {"dealer": feed.dealer.state_dict()}, Path(output_dir, _OWN_FILE)
                 )
-
-
-class _Agreeing(TrainerCallback):
-    """The last callback. What any worker has decided, all do."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._is_stopping = trainer, False
-
-    def on_train_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
-        self._trainer.instep.steps.begin_training(getattr(optimizer, "optimizer", optimizer))
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # After an epoch's last step a resume would leave out its evaluation and its hooks.
-        self._save_if_signalled(args, control, may_stop=self._trainer.instep.feed.place[1] > 0)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._save_if_signalled(args, control, may_stop=True)
-
-    def _save_if_signalled(self, args: Any, control: Any, may_stop: bool) -> None:
-        self._is_stopping = self._agree(control, bool(self._trainer.instep.signals)) and may_stop
-        if self._is_stopping:
-            control.should_save, args.save_only_model = True, False
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._agree(control, False)
-        control.should_save |= self._is_stopping
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._agree(control, False)  # By then worker 0 has written all of it.
-        if self._is_stopping and not control.should_training_stop:
-            self._trainer.instep.world.note(f"saved at step {state.global_step}, after a signal.")
-            raise SystemExit(STOPPED)
-
-    def _agree(self, control: Any, is_signalled: bool) -> bool:
-        mine = [*(getattr(control, name) for name in _DECISIONS), is_signalled]
-        *decisions, is_signalled = map(
-            any, zip(*self._trainer.instep.world.gather(mine), strict=True)
-        )
-        vars(control).update(zip(_DECISIONS, decisions, strict=True))
-        return is_signalled
-
-
-def _whole_checkpoint(trainer: Any, wanted: Any) -> Any:
-    """The one asked for, or the newest before it if a kill has left it half written."""
-
-    def is_whole(folder: Path) -> bool:
-        with suppress(OSError, ValueError):
-            return bool(json.loads((folder / _LAST_FILE).read_bytes()))
-        return False
-
-    def step_of(folder: Path) -> int:
-        number = folder.name.removeprefix("checkpoint-")
-        return int(number) if number.isdecimal() else -1
-
-    if not wanted or (wanted is not True and is_whole(Path(wanted))):
-        return wanted and os.fspath(wanted)
-    above = Path(trainer.args.output_dir) if wanted is True else Path(wanted).parent
-    found = [each for each in above.glob("checkpoint-*") if step_of(each) >= 0 and is_whole(each)]
-    if wanted is not True:
-        found = [
-            each
-            for each in found
-            if Path(wanted).exists() and step_of(each) < step_of(Path(wanted))
-        ]
-    return str(max(found, key=step_of)) if found else wanted
