@@ -158,6 +158,48 @@ def class_weights(settings, dropout):
     return trainer
 
 
+class Editing(hf.Trainer):
+    """It does something to the gradients after each backward pass."""
+
+    def training_step(self, model, inputs, *arguments):
+        loss = super().training_step(model, inputs, *arguments)
+        self.edit(self, lambda: hf.Trainer.training_step(self, model, inputs, *arguments))
+        return loss
+
+
+def masking(trainer, _):
+    for each in (p for p in trainer.model.parameters() if p.grad is not None):
+        each.grad[::2] = 0
+
+
+def centring(trainer, _):
+    for each in (p for p in trainer.model.parameters() if p.grad is not None):
+        each.grad -= each.grad.mean()
+
+
+def clipping(trainer, _):
+    if trainer.accelerator.sync_gradients:
+        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 5)
+
+
+def attacking(trainer, backward):
+    """The fast gradient method."""
+    weight = trainer.model.get_input_embeddings().weight
+    kept, weight.data = weight.data, weight.data + 0.1 * weight.grad / weight.grad.norm()
+    backward()
+    weight.data = kept
+
+
+def editing(settings, dropout, edit=masking):
+    """Its gradient has several buckets."""
+    model = llama(hf.LlamaForCausalLM, dropout, head_dim=8192)
+    collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    args = hf.TrainingArguments(**settings | {"max_steps": 3})
+    trainer = Editing(model, args, collator, **splits(input_ids=ids))
+    trainer.edit = edit
+    return trainer
+
+
 def sft(settings, dropout):
     import peft
     import trl
@@ -214,7 +256,7 @@ def embeddings(settings, dropout):
 
 
 KINDS = {f.__name__: f for f in (causal, streamed, by_length, seq2seq, class_weights)}
-KINDS |= {f.__name__: f for f in (sft, dpo, reward, embeddings, masked)}
+KINDS |= {f.__name__: f for f in (sft, dpo, reward, embeddings, masked, editing)}
 
 
 def make(kind, folder, dropout=0.0, **changes):

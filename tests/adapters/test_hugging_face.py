@@ -57,6 +57,34 @@ def test_exact_mode_has_the_same_bits_at_any_size_and_after_a_resume():
 
 
 @pytest.mark.slow
+def test_a_training_step_may_edit_its_gradient_and_is_refused_if_it_needs_the_earlier_ones():
+    def edited(names, prepare=lambda trainer: trainer, **settings):
+        from tests.adapters import hugging_face
+
+        found = {}
+        for name in names:
+            trainer = hugging_face.make("editing", "run", save_strategy="no", **settings)
+            trainer.edit, before = getattr(hugging_face, name), instep.fingerprint(trainer.model)
+            try:
+                prepare(trainer).train()
+                found[name] = hugging_face.outcome(trainer)
+            except instep.UsageError as error:
+                found[name] = str(error), instep.fingerprint(trainer.model) == before
+        return found
+
+    def work():
+        right, wrong = ["masking", "centring"], ["clipping", "attacking"]
+        in_float32 = edited(right + wrong, instep.prepare, dropout=0.2, bf16=True, warmup_steps=0)
+        return edited(right, instep.prepare), in_float32
+
+    found, in_float32 = instep.launch(work)
+    assert_agree(found, stock(edited, list(found)))
+    assert [name for name in in_float32 if type(in_float32[name][0]) is dict] == list(found)
+    for message, is_unchanged in (in_float32["clipping"], in_float32["attacking"]):
+        assert "on_pre_optimizer_step" in message and is_unchanged
+
+
+@pytest.mark.slow
 def test_checkpoints_go_from_stock_to_prepared_and_back():
     expected = stock(trained, ["causal"], "stock")["causal"][0]
     assert_agree(

@@ -120,6 +120,12 @@ def _losses_of(loss: Any) -> Iterator[Any]:
     return nn.ModuleList(loss.values() if isinstance(loss, dict) else [loss]).modules()
 
 
+def _script_defines(trainer: Any, method: str) -> bool:
+    libraries = ("transformers.", "trl.", "sentence_transformers.", "instep.")
+    defining = (kind for kind in type(trainer).__mro__ if method in vars(kind))
+    return not all(kind.__module__.startswith(libraries) for kind in defining)
+
+
 def _script_says(pattern: str) -> bool:
     files = {frame.filename for frame in traceback.extract_stack()}
     own = (name for name in files if "site-packages" not in name and name != __file__)
@@ -262,7 +268,9 @@ class _Dealing(_Trainer):
             for each in (model, self.optimizer):
                 if callable(getattr(each, "train", None)):
                     each.train()
-            inputs.shared["outcomes"] = self._steps().train(self.state.global_step, step, run)
+            wrapper = "training_step" if _script_defines(self, "training_step") else None
+            outcomes = self._steps().train(self.state.global_step, step, run, wrapper)
+            inputs.shared["outcomes"] = outcomes
             self.accelerator.sync_gradients = len(step) == 1
         return self._apply(inputs)
 
@@ -297,9 +305,7 @@ class _Dealing(_Trainer):
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         with self._started():
             at_once = self._steps().evaluated_at_once()
-            libraries = ("transformers.", "trl.", "sentence_transformers.", "instep.")
-            looping = (kind for kind in type(self).__mro__ if "evaluation_loop" in vars(kind))
-            if not all(kind.__module__.startswith(libraries) for kind in looping):
+            if _script_defines(self, "evaluation_loop"):
                 # The script's own loop needs real batches, so every worker evaluates them all.
                 return super().evaluation_loop(dataloader, *arguments, **options)
             self.instep.evaluations += not self.is_in_train

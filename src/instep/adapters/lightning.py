@@ -197,7 +197,8 @@ class _Dealing(_Base):
             # For its last epoch, stochastic weight averaging turns the backward pass off.
             is_forward_only = getattr(trainer.fit_loop, "_skip_backward", False)
             last = self.steps.take_gradients(copies=True) if is_forward_only else None
-            self._trained = step, self.steps.train(trainer.global_step, step, run)
+            wrapper = "backward" if self._overrides(self.lightning_module, ["backward"]) else None
+            self._trained = step, self.steps.train(trainer.global_step, step, run, wrapper)
             # Lightning clears the gradient between a step's first forward pass and its backward.
             self._put_back = last or self.steps.take_gradients()
         return self._replay(self._trained[1][number])

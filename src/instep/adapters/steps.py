@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import instep
+from instep.adapters.adding import only_adds
 from instep.adapters.attributes import Path
 from instep.adapters.effects import Effects, Outcome
 
@@ -51,14 +52,17 @@ class Steps:
         self.engine = instep.Engine(
             self.world, model, optimizer, modules=dict(others), on_nonfinite="skip"
         )
-        self._optimizer = optimizer
+        self._optimizer, self._trained = optimizer, 0
         _keep_metrics_local()
 
     def deal(self, count: int) -> tuple[range, ...]:
         return self.engine.deal(count)
 
-    def train(self, done: int, step: Any, run: Run) -> list[Outcome]:
-        """`run` calls `backward` itself. Afterwards `.grad` has the sum over the micro-batches."""
+    def train(self, done: int, step: Any, run: Run, wrapper: str | None) -> list[Outcome]:
+        """`run` calls `backward` itself. Afterwards `.grad` has the sum over the micro-batches.
+
+        `wrapper` names the script's own method around that call, if it has one.
+        """
         own: dict[int, Outcome] = {}
         zero = torch.zeros((), device=self.world.device)
 
@@ -70,10 +74,16 @@ class Steps:
         start = self.effects.begin()
         with self.engine.open_pass(step) as this:
             for number in this:
-                this.collect(partial(recorded, number))
+                if wrapper:  # It may use `.grad`, which `collect` empties during the backward pass.
+                    recorded(number)
+                this.collect(zero.clone if wrapper else partial(recorded, number))
+        self._trained += 1
         mine: list[Outcome] | str
         try:
             mine = [self._completed(own[number], partial(run, number)) for number in own]
+            # At gaps that double. A step's first micro-batch has no earlier one.
+            if wrapper and self._trained.bit_count() == 1 and (last := max(own, default=0)):
+                self._require_adding(partial(run, last), wrapper)
         except instep.UsageError as error:
             mine = str(error)
         shares = self.world.gather(mine, to_device=True)
@@ -88,11 +98,27 @@ class Steps:
             put_back()
         return outcome
 
+    def _require_adding(self, run: Callable[[], Any], wrapper: str) -> None:
+        earlier = {each: found for each, found in self._gradients().items() if found is not None}
+        put_back = self.take_gradients()
+        adds = only_adds(self.world, partial(self.effects.record, run), earlier)
+        put_back()
+        if not adds:
+            raise refusal(
+                f"a {wrapper} that depends on the earlier micro-batches' gradient",
+                "They run at the same time. Change the step's gradient just before the update: in "
+                "a callback's on_pre_optimizer_step, or in Lightning's on_before_optimizer_step. "
+                "For a micro-batch's own gradient, call torch.autograd.grad.",
+            )
+
+    def _gradients(self) -> dict[torch.Tensor, Any]:
+        trained = (each for group in self._optimizer.param_groups for each in group["params"])
+        return {each: each.grad for each in (*self.engine.model.parameters(), *trained)}
+
     def take_gradients(self, copies: bool = False) -> Callable[[], None]:
         """Leaves `.grad` empty, and returns a function that puts them back."""
-        trained = (each for group in self._optimizer.param_groups for each in group["params"])
-        taken = {each: each.grad for each in (*self.engine.model.parameters(), *trained)}
-        taken = fresh(taken) if copies else taken  # The next pass writes into their memory.
+        # The next pass writes into their memory.
+        taken = fresh(self._gradients()) if copies else self._gradients()
         for parameter in taken:
             parameter.grad = None
 
