@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import instep
 from tests import devices
-from tests.processes import error_on, on_all, outcome, summary
+from tests.processes import error_on, on_all, outcome, slow, summary
 from tests.reference import (
     assert_close,
     cross_entropy,
@@ -313,6 +315,29 @@ def test_carried_state_is_not_lost_under_capture(workers):
     trial = Trial(with_carried_state, seeded(Recurrent), points(48))
     expected, trial.options = trial.run(workers)[0][0], {"tune": "capture"}
     assert_close(trial.run(workers)[0], expected)
+
+
+def with_a_cache(model, batch, kept=None):
+    """Its objects change in place, as a transformer's cache does."""
+    kept = instep.carried() if kept is None else kept
+    cache = kept.setdefault("cache", SimpleNamespace(steps=0, logits=deque([0], maxlen=2)))
+    cache.steps += 1
+    cache.logits.append(model(batch[0]) + sum(cache.logits) / cache.steps)
+    return F.cross_entropy(cache.logits[-1], batch[1])
+
+
+@pytest.mark.parametrize("workers", [slow(1), 2])
+def test_carried_objects_are_detached_and_keep_no_trace_of_a_check(workers):
+    trial, kept = Trial(with_a_cache, data=points(48)), {}
+
+    def plain(model, batch):
+        loss, cache = with_a_cache(model, batch, kept), kept["cache"]
+        cache.logits[-1] = cache.logits[-1].detach()
+        if cache.steps == 4:
+            kept.clear()
+        return loss
+
+    assert_close(trial.run(workers)[0], trial.plain(plain))
 
 
 def test_carried_state_needs_a_micro_batch():

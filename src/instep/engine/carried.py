@@ -1,10 +1,12 @@
 """State that rows carry from one step to the next, such as an LSTM's hidden state."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from instep.base.batches import Deal, MicroBatch
 from instep.base.state import Restored, Snapshot
@@ -107,11 +109,8 @@ class CarriedState(Hook):
         return self._epoch, self._batch.global_samples, micro_batch.number
 
     def _copy(self, state: dict[str, Any]) -> dict[str, Any]:
-        def copy(value: Any) -> Any:
-            is_tensor = isinstance(value, torch.Tensor)
-            return value.detach().to(self._world.device, copy=True) if is_tensor else value
-
-        return nested.map_tensors(state, copy)
+        with _Detaching(self._world.device):
+            return copy.deepcopy(state)
 
     def save(self, snapshot: Snapshot) -> None:
         if self.is_used:
@@ -128,6 +127,18 @@ class CarriedState(Hook):
     def load(self, restored: Restored) -> None:
         self._kept = restored.own.get("carried", {})
         self.is_used = "carried" in restored.own
+
+
+class _Detaching(TorchFunctionMode):
+    """Within it, a deep copy detaches the tensors that it meets, in whatever object they are."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__:
+            return args[0].detach().to(self._device, copy=True)
+        return function(*args, **kwargs or {})
 
 
 def _are_alike(a: Any, b: Any) -> bool:
