@@ -34,6 +34,17 @@ class Late(Trusting):
         super().step() if group["calls"] > 4 else torch.optim.SGD.step(self)
 
 
+class Plain(torch.optim.Optimizer):
+    """It works by element, and its state is no shard."""
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state = self.state[each]
+            state.setdefault("momentum", torch.zeros(each.shape, dtype=each.dtype))
+            each.sub_(state["momentum"].mul_(0.9).add_(each.grad), alpha=0.01)
+
+
 class Normalising(torch.optim.SGD):
     def step(self):
         torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
@@ -50,6 +61,7 @@ OPTIMIZERS = {
     "muon": lambda model: muon_and_adamw(model)[:1],
     "adafactor": lambda model: [torch.optim.Adafactor(model.parameters())],
     "late": lambda model: [Late(model.parameters(), 0.01)],
+    "plain state": lambda model: [Plain(model.parameters(), {})],
     "by norm": lambda model: [Trusting(model.parameters(), 0.01, momentum=0.9)],
 }
 

@@ -7,12 +7,13 @@ the result. That gives the unsharded bits, and divides the work.
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from instep.base import rng
@@ -53,12 +54,28 @@ def needs_whole_tensors(optimizer: Optimizer) -> bool:
     if not torch.allclose(together, apart, rtol=1e-4, atol=1e-9):
         raise _refusal(f"{name}, whose update of one parameter depends on the others")
     needs_whole = not torch.allclose(together, cut, rtol=1e-4, atol=1e-9)
+    needs_whole = needs_whole or not _runs_on_shards(optimizer)
     if _clear_inner_states(optimizer) and needs_whole:
         raise UsageError(
             f"{name} keeps its state in other optimizers, where a sharded model's whole tensors "
             "cannot reach it. Give Trainer or Engine the list of those optimizers."
         )
     return needs_whole
+
+
+def _runs_on_shards(optimizer: Optimizer) -> bool:
+    """One that makes its state with `torch.zeros(p.shape)` does not, nor one that uses NumPy."""
+    real = min(filter(shards.is_shard, parameters_of([optimizer])), key=torch.numel)
+    stand_in = nn.Parameter(torch.ones_like(real))
+    stand_in.grad = torch.ones_like(real)
+    with _leaving_no_trace(optimizer), _holding(optimizer, {real: [stand_in]}, keeps_others=False):
+        if marks := _marks(optimizer, real):
+            optimizer.state[stand_in] = marks
+        with suppress(Exception), implicit_replication():  # It is anyone's code.
+            optimizer.step()
+            optimizer.step()  # It may use its state only now.
+            return True
+    return False
 
 
 def _clear_inner_states(optimizer: Optimizer) -> bool:
@@ -115,7 +132,8 @@ def _trial(optimizer: Optimizer, way: str) -> torch.Tensor:
 def _leaving_no_trace(optimizer: Optimizer) -> Iterator[None]:
     own, groups = copy.copy(vars(optimizer)), [dict(each) for each in optimizer.param_groups]
     for group in optimizer.param_groups:  # A warm-up begins at 0, where nothing would show.
-        group["lr"] = torch.full_like(rate, 0.1) if torch.is_tensor(rate := group["lr"]) else 0.1
+        rate = group.get("lr")
+        group["lr"] = torch.full_like(rate, 0.1) if torch.is_tensor(rate) else 0.1
     vars(optimizer).update({name: {} for name in own if name.endswith("_hooks")})
     try:
         with rng.ForkedRng(torch.device("cpu")), torch.compiler.set_stance("force_eager"):
