@@ -31,11 +31,6 @@ class Layer(nn.Module):
         return self.function(self, x)
 
 
-def warming_up(layer, x):
-    layer.calls += 1
-    return x * (1 + layer.calls / 100)
-
-
 def scaled_once(layer, x):
     if not layer.is_ready:
         layer.scale.fill_(2)
@@ -53,7 +48,6 @@ def growing(layer, x):
 @pytest.mark.parametrize(
     ("make", "micro_batch"),
     [
-        (lambda: Layer(warming_up, calls=0), None),
         (lambda: Layer(scaled_once, {"scale": torch.ones(())}, is_ready=False), 4),
         (lambda: Layer(growing, {"table": torch.ones(2)}, length=2), 4),
     ],

@@ -40,7 +40,7 @@ class Pass:
     hooks: list["Hook"] = field(default_factory=list)
     #: Whether the workers exchange values within the forward pass.
     exchanges: bool = False
-    #: Whether `loss_fn` keeps state in `carried()`, which a replay would leave out.
+    #: Whether `loss_fn` keeps state, as in `carried()`, which a replay would leave out.
     carries: bool = False
     #: Values that the forward pass has shared with other workers, whose losses depend on them.
     #: The backward pass must reach them even where this worker has nothing to learn.

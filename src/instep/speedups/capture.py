@@ -47,7 +47,7 @@ class Capture:
         run: Callable[[], Result],
     ) -> Result:
         if kind is None:
-            return self._run_eagerly("the pass uses carried()", seed, run)
+            return self._run_eagerly("the pass uses carried() or a counter", seed, run)
         inputs, structure = nested.flatten(data)
         if not all(isinstance(each, torch.Tensor) for each in inputs):
             return self._run_eagerly("a batch holds more than tensors", seed, run)

@@ -242,10 +242,8 @@ class RecordingTrainer(Trainer):
             faults = [each for each in verdicts if each.fault]
             if faults:
                 worst = max(faults, key=lambda each: each.gap)
-                gap = f" Two parts of a batch are {worst.gap:.1%} off the whole."
-                cause, _, remedy = (worst.fault or "").partition("\n")
                 record.findings.append(
-                    Finding(f"loss at {line}", f"the loss at {line} {cause}{gap}\n{remedy}")
+                    Finding(f"loss at {line}", f"the loss at {line} {worst.explanation()}")
                 )
             elif verdicts and all(each.unknown for each in verdicts):
                 record.unchecked.append(

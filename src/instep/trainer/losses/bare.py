@@ -32,6 +32,7 @@ from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
 from instep.trainer.losses.known import KnownLoss, Unchecked
 from instep.trainer.losses.reading import Observed, Reading, likeliest
+from instep.trainer.losses.remembering import Counters, Number, numbers_in
 from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
@@ -52,6 +53,8 @@ class _Checked:
     name: str
     choice: Choice
     known: KnownLoss
+    #: Until its first pass has ended, the numbers as they were before that.
+    numbers: list[Number]
     due_at: int = 0
     gap: int = _FIRST_GAP
     #: While every check has been blind, so many more are made at the next loss that is not 0.
@@ -77,7 +80,8 @@ class BareLosses(Hook):
         self._restored: dict[str, list[tuple[Any, ...]]] = {}
         self._with_rows: Sequence[MicroBatch] = ()
         self._running = KnownLoss([])
-        engine.parts.hooks.append(self)
+        self._counters = Counters(self._group)
+        engine.parts.hooks += [self, self._counters]
 
     def backward(self, loss_fn: LossFunction, batch: Batch, optimizer: Chosen) -> torch.Tensor:
         engine, local = self._engine, batch.local
@@ -86,7 +90,7 @@ class BareLosses(Hook):
         if local.global_micro_batches == 1:  # A step that is not split is right as it is.
             return engine.backward(Interpreted(loss_fn, _by_samples), local, optimizer=optimizer)
         key = identity_of(loss_fn), engine.parts.optimizers.choose(optimizer)
-        this = self._functions.get(key) or self._begin_checking(key)
+        this = self._functions.get(key) or self._begin_checking(key, loss_fn)
         known = self._running = this.known
         if local.micro_batches and local.micro_batches[0].rows:
             self._with_rows = local.micro_batches
@@ -107,7 +111,7 @@ class BareLosses(Hook):
                 numbers.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], left)
             finally:
-                known.unchecked = None
+                known.unchecked, this.numbers = None, []
                 if versions is not None:
                     this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
@@ -122,14 +126,15 @@ class BareLosses(Hook):
         if new := self._group.combine("checking the loss", mine, lambda a, b: a or b):
             raise Repeat(new)
 
-    def _begin_checking(self, key: Any) -> _Checked:
+    def _begin_checking(self, key: Any, loss_fn: LossFunction) -> _Checked:
         identity, choice = key
         code = zlib.crc32(getattr(identity, "co_code", b""))
         name = (
             f"{getattr(identity, 'co_qualname', None) or identity.__qualname__} {code:x} {choice}"
         )
         known = KnownLoss([Reading(*each) for each in self._restored.pop(name, ())])
-        self._functions[key] = _Checked(name, choice, known)
+        numbers = numbers_in(self._engine.parts.modules, loss_fn)
+        self._functions[key] = _Checked(name, choice, known, numbers)
         return self._functions[key]
 
     def _settle(
@@ -194,6 +199,7 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
+        splitter.counters, splitter.unseen, this.numbers = self._counters.saved(), this.numbers, []
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
@@ -224,6 +230,7 @@ class BareLosses(Hook):
         needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
+        self._counters.numbers = splitter.counters
         return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:
@@ -235,11 +242,7 @@ class BareLosses(Hook):
 
 
 def _stop(loss_fn: LossFunction, verdict: Verdict) -> NoReturn:
-    cause, _, remedy = str(verdict.fault).partition("\n")
-    raise UsageError(
-        f"The loss at {line_of(loss_fn)} {cause} Two parts of a batch are {verdict.gap:.2%} off "
-        f"the whole. {remedy}"
-    )
+    raise UsageError(f"The loss at {line_of(loss_fn)} {verdict.explanation()}")
 
 
 def _by_samples(micro_batch: MicroBatch, loss: Any) -> Any:

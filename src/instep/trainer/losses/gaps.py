@@ -8,6 +8,9 @@ import torch
 
 from instep.trainer.losses.reading import Observed, Reading
 
+#: The gap that rounding may make, in units of the loss's own precision.
+ROUNDINGS = 128
+
 
 class Result(NamedTuple):
     #: The value, or a `GlobalLoss`'s rows, and the gradient, which may be empty.
@@ -51,6 +54,13 @@ def _distance(whole: torch.Tensor, added: Any) -> float:
 
 def are_within(gaps: list[float], allowed: list[float]) -> bool:
     return all(gap <= most for gap, most in zip(gaps, allowed, strict=True))
+
+
+def are_alike(first: Result, second: Result, slack: float = 1) -> bool:
+    """In value and in gradient. The gradient may be `slack` times as far off."""
+    value, gradient = (ROUNDINGS * first.precision * norm(each) for each in first.numbers)
+    allowed = [value, slack * gradient]
+    return are_within(distances(first.numbers, second.numbers, second.numbers, 1, 0), allowed)
 
 
 def norm(numbers: torch.Tensor) -> float:

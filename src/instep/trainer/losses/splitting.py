@@ -7,6 +7,7 @@ the model, its gradients or the generators.
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,14 @@ from instep.engine.collectives import OnCollective
 from instep.engine.engine import Engine
 from instep.engine.global_loss import GlobalLoss
 from instep.internals import BatchNorm
-from instep.parallel.buffers import SavedBuffers, SavedNumbers, Slot
+from instep.parallel.buffers import SavedBuffers, SavedNumbers
 from instep.parallel.sharded.exchange import forward_passes
-from instep.tensors import checksums, nested, shards
-from instep.trainer.losses import graph, steady
+from instep.tensors import nested, shards
+from instep.trainer.losses import graph, remembering, steady
 from instep.trainer.losses.gaps import (
+    ROUNDINGS,
     Result,
+    are_alike,
     are_within,
     distances,
     flattened,
@@ -33,6 +36,7 @@ from instep.trainer.losses.gaps import (
     precision_of,
 )
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
+from instep.trainer.losses.remembering import REMEMBERS, Number
 from instep.trainer.losses.samples import Part, Samples
 
 SUM = "is a sum over the samples, and is stated as their mean.\nReturn instep.Sum(loss)."
@@ -49,18 +53,13 @@ COUPLED = (
     "each sample, and `loss` sees the whole batch's rows. If each micro-batch is meant to have a "
     "loss of its own, return instep.Mean(loss, n), with the samples or tokens that it has."
 )
-REMEMBERS = (
-    "reads {}, which its forward pass changes, so each worker would keep its own.\nMake it a "
-    "persistent buffer with a rule in buffers=, or keep it in instep.carried()."
-)
 COUPLED_ROWS = (
     "gets rows from a `forward` in which a sample's row depends on the other samples.\nMove the "
     "part that mixes samples from `forward` into `loss`."
 )
 FAILS = "it fails on a part of a batch"
-# In units of the loss's own precision, and of the change that other rounding was seen to make.
-_ROUNDINGS, _JITTERS = 128, 8
-_MOST_REMEMBERED = 1 << 20
+# In units of the change that other rounding was seen to make.
+_JITTERS = 8
 
 
 class Verdict(NamedTuple):
@@ -71,6 +70,11 @@ class Verdict(NamedTuple):
     #: Why it cannot be told.
     unknown: str | None = None
     gap: float = 0.0
+
+    def explanation(self) -> str:
+        """Of its fault. It follows the words that name the loss."""
+        gap = f" Two parts of a batch are {self.gap:.2%} off the whole." if self.gap else ""
+        return str(self.fault).replace("\n", f"{gap}\n", 1)
 
 
 class _HasCollectives(Exception):
@@ -87,6 +91,9 @@ class Splitter:
         self._parameters = parameters if is_plain else []
         self._buffers = SavedBuffers.of(self._modules)
         self._numbers = SavedNumbers(self._modules.modules())
+        #: The numbers that are put back after each run, and those to look for more among.
+        self.counters: list[Number] = []
+        self.unseen: Sequence[Number] = []
         self._written = engine.parts.written.saved()
         self._forked = rng.ForkedRng(engine.world.device, engine.parts.generators_of(loss_fn))
         self._statistics = steady.WholeStatistics()
@@ -123,6 +130,8 @@ class Splitter:
         batches = samples.whole_and_parts(in_order=isinstance(self._loss_fn, GlobalLoss))
         if not all(each.samples for each in batches):
             return Verdict(unknown="there are too few samples")
+        if self.unseen and (name := self._find_counters(*batches[:2])):
+            return Verdict(fault=REMEMBERS.format(name))
         # As it is; with fixed noise; and with constant noise, since the pattern misleads where
         # the samples run along the last axis or are padded at their start.
         verdicts = []
@@ -130,8 +139,10 @@ class Splitter:
             verdicts.append(self._compare(batches, noise))
             if verdicts[-1].reading:
                 return verdicts[-1]
-            if noise is None and not self._passed and (name := self._remembered(batches[0])):
-                return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
+            if noise is None and not self._passed:
+                run = partial(self._run, batches[0], False, is_whole=True)
+                if name := remembering.remembered_tensor(self._modules, run):
+                    return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
         is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
         if is_fixed and self._is_repeatable(batches[0]):
             return next((each for each in verdicts[1:] if each.fault), verdicts[1])
@@ -154,7 +165,7 @@ class Splitter:
         # A count that is a tensor may have a small number added, against a division by 0.
         has_epsilon = any(t.kind == graph.DIVIDED and t.is_from_data for t in whole.seen.terms)
         precision = max(whole.precision, has_epsilon * torch.finfo(torch.float32).eps)
-        allowed = [_ROUNDINGS * precision * size for size in sizes]
+        allowed = [ROUNDINGS * precision * size for size in sizes]
         if not (found := self._first_fitting(results, candidates, allowed)) and noise is not None:
             moved = [
                 [
@@ -206,36 +217,29 @@ class Splitter:
     def _is_repeatable(self, batch: Part) -> bool:
         """With other seeds, so that what draws or keeps state in Python shows."""
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
-        allowed = [_ROUNDINGS * first.precision * norm(each) for each in first.numbers]
-        gaps = (distances(first.numbers, each.numbers, each.numbers, 1, 0) for each in others)
-        return all(are_within(each, allowed) for each in gaps)
+        return all(are_alike(first, each) for each in others)
 
-    def _remembered(self, batch: Part) -> str | None:
-        """A layer's tensor that is in no state dict, and through which a pass changes the next."""
-        slots = [
-            Slot(module, name, f"{type(module).__name__}.{name}")
-            for module in self._modules.modules()
-            for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items()
-            if checksums.is_plain(value) and value.numel() <= _MOST_REMEMBERED
-        ]
-        saved, results = SavedBuffers(slots), []
-        for restores in (False, True, False):
-            results.append(self._run(batch, False, is_whole=True))
-            now = ((slot.path, checksums.of_value(slot.get()), value) for slot, value in saved)
-            changed = [path for path, found, value in now if found != checksums.of_value(value)]
-            if not changed:
-                return None
-            if restores:
-                saved.restore()
-        first, second, again = (each.numbers[0] for each in results)
-        allowed = _ROUNDINGS * results[0].precision * norm(first)
-        return changed[0] if norm(first - again) <= allowed < norm(first - second) else None
+    def _find_counters(self, whole: Part, part: Part) -> str | None:
+        """Returns a number that the loss remembers, and that is no count."""
+        numbers, self.unseen = self.unseen, []
+        self._takes_gradients = whole.samples <= self._most_with_graph
+        saved, counters = self._numbers, self.counters
+        self._numbers, self.counters = SavedNumbers(()), []
+        try:
+            runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
+            found = remembering.remembered_numbers(numbers, *runs)
+            counters += [each for each in numbers if found.get(each.label)]
+        finally:
+            self._numbers, self.counters = saved, counters
+            saved.restore()
+            remembering.restore(counters)
+        return next((label for label, is_count in found.items() if not is_count), None)
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
         results = self._run_all([*batches, batches[0]._replace()], False)
         moved = norm(results[0].numbers[0] - results[-1].numbers[0])
-        is_steady = moved <= _ROUNDINGS * results[0].precision * norm(results[0].numbers[0])
+        is_steady = moved <= ROUNDINGS * results[0].precision * norm(results[0].numbers[0])
         return not is_steady or any(
             each.draws is None or each.draws != results[0].draws for each in results
         )
@@ -251,6 +255,7 @@ class Splitter:
         fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
+            stack.callback(remembering.restore, self.counters)
             for saved in (self._buffers, self._numbers, self._written):
                 stack.callback(saved.restore)
             modes: list[Any] = [forked, nothing_carried()]
