@@ -155,6 +155,12 @@ class Cosine(Classifier):
     configure_optimizers = WithHooks.configure_optimizers
 
 
+class Masking(Cosine):
+    def backward(self, loss):
+        loss.backward()
+        self.net[0].weight.grad[::2] = 0
+
+
 class Memory(loggers.Logger):
     name = version = "memory"
 
@@ -174,9 +180,8 @@ def make(kind, folder, dropout=0.0, more=(), **options):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     L.seed_everything(5, workers=kind == "shuffling stream", verbose=False)
-    model = {"hooks": WithHooks, "plateau": Classifier, "untidy": Untidy, "averaged": Untidy}.get(
-        kind, Cosine
-    )(dropout)
+    models = {"hooks": WithHooks, "plateau": Classifier, "untidy": Untidy, "averaged": Untidy}
+    model = (models | {"masking": Masking}).get(kind, Cosine)(dropout)
     model.skips = kind != "every batch"
     loader = DataLoader(points(53), 3, shuffle=kind != "in order")
     if kind == "own generator":

@@ -13,7 +13,7 @@ from tests.processes import INSTEP, Running, run, slow, under, worker_pids
 
 pytestmark = pytest.mark.timeout(600)
 KINDS = ["plateau", "hooks", "cosine", "own generator", "stream", "limited", "untidy", "averaged"]
-KINDS += ["shuffling stream"]
+KINDS += ["shuffling stream", "masking"]
 SCRIPT = ["-m", "tests.adapters.lightning"]
 
 
@@ -161,6 +161,15 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
             model.configure_optimizers = lambda: Twice(model.parameters())
             return model, loader
 
+        def clipping(model, loader):
+            class Clipping(lightning.Cosine):
+                def backward(self, loss):
+                    loss.backward()
+                    torch.nn.utils.clip_grad_norm_(self.parameters(), 5)
+
+            model.__class__ = Clipping
+            return model, loader
+
         def own_data(model, _):
             return model, torch.utils.data.DataLoader(
                 lightning.points(50 + int(os.environ["RANK"]))
@@ -183,12 +192,13 @@ def test_rows_are_loaded_once_and_what_cannot_work_is_refused():
             refusal(own_data),
             refusal(twice),
             refusal(val_check_interval="00:00:30:00"),
+            refusal(clipping),
         ]
 
     loaded, messages = instep.launch(work, workers=3)
     assert sorted(index for each in loaded for index in each) == sorted([*range(53)] * 3)
     words = ["accumulate_grad_batches=3", "manual", "DDPStrategy", "several loaders", "differ"]
-    words += ["twice", "in time"]
+    words += ["twice", "in time", "on_before_optimizer_step"]
     for message, word in zip(messages, words, strict=True):
         assert word in message
 
