@@ -39,6 +39,7 @@ def open_mpi(workers):
     program = shutil.which("mpirun.openmpi")
     if program is None:
         pytest.skip("Open MPI's mpirun.openmpi is not installed")
+    pytest.importorskip("mpi4py")
     as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
     # Two mpiruns race to make and remove the session folder that they would otherwise share.
     session = ["--mca", "orte_tmpdir_base", tempfile.mkdtemp(prefix="mpi-", dir=Path.cwd())]
@@ -49,6 +50,7 @@ def mpich(workers):
     program = shutil.which("mpiexec.mpich")
     if program is None:
         pytest.skip("MPICH's mpiexec.mpich is not installed")
+    pytest.importorskip("mpi4py")
     return [program, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", workers]
 
 

@@ -22,6 +22,7 @@ def test_srun(slurm, unbroken):
 @pytest.mark.timeout(600)  # Four jobs in turn, whose processes each import torch.
 @pytest.mark.long
 def test_other_launchers_inside_an_allocation(slurm, unbroken):
+    pytest.importorskip("mpi4py")
     module = "-m tests.exact_model"
     Path("job.sh").write_text(
         "#!/bin/sh\n"

@@ -190,7 +190,6 @@ def test_two_workers_on_two_cores_take_one_thread_each(launcher):
 
 @pytest.mark.slow
 def test_a_launcher_of_one_mpi_with_the_library_of_another_is_an_error():
-    pytest.importorskip("mpi4py")
     Path("script.py").write_text(
         "import os\ndel os.environ['MPI_LOCALNRANKS']  # As if on several hosts.\n"
         "import instep\ninstep.init()\n"
