@@ -227,3 +227,27 @@ def test_an_evaluation_with_a_collective_call_is_refused_before_it():
 
     loader = instep.Loader(points(36), 12)
     assert "a micro_batch" in error_on(2, instep.evaluate, mlp(), metrics, loader)
+
+
+def test_an_evaluation_puts_back_a_buffer_with_the_number_that_describes_it():
+    def work(world):
+        model = Layer(growing, {"table": torch.ones(2)}, length=2)
+        return instep.predict(world, model, lambda m, b: m(b[0]), instep.Loader(points(36), 12))
+
+    assert on_all(2, work)[0].equal(points(36).tensors[0] * torch.arange(6).double().cos())
+
+
+@pytest.mark.parametrize(("is_lazy", "options"), [(True, {}), (False, {"tune": True})])
+def test_so_do_the_passes_that_fill_lazy_layers_and_tune(is_lazy, options):
+    def make():
+        first = Layer(scaled_once, {"scale": torch.ones(())}, is_ready=False)
+        last = nn.LazyLinear(3) if is_lazy else nn.Linear(4, 3)
+        return nn.Sequential(
+            first, nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 2, 2), nn.Flatten(), last
+        )
+
+    def work(world):
+        trainer = Trial(make_model=lambda: make().double(), options=options).trainer(world)
+        return train(trainer)["0.scale"].item(), trainer.model[-1].in_features
+
+    assert on_all(2, work) == [(2, 4)] * 2

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import instep
 from tests.processes import error_on, on_all
 from tests.reference import assert_close, cross_entropy, mlp, points, train
 from tests.trainer.test_module_state import Layer
@@ -102,6 +103,15 @@ def test_so_is_a_count_that_micro_batches_later_move_in_different_ways():
 
     trial = Trial(make_model=with_layer(skipping, calls=0))
     assert "reads Layer.calls" in error_on(2, lambda world: train(trial.trainer(world), 3))
+
+
+@pytest.mark.parametrize("call", ["evaluate", "predict"])
+def test_so_is_one_that_an_evaluation_moves(call):
+    def work(world):
+        train(trainer := Trial(make_model=with_layer(warming_up, calls=0)).trainer(world))
+        getattr(trainer, call)(lambda m, b: {"top": m(b[0]).amax(1)}, instep.Loader(points(36), 12))
+
+    assert f"reads Layer.calls, which {call}" in error_on(2, work)
 
 
 def test_numbers_that_the_loss_does_not_read_are_left_alone():

@@ -40,7 +40,7 @@ class Inference:
         buffers, self._rng.own = Buffers.of(self.model), generators
         # Some buffers move even in eval mode, such as an observer's range.
         running = [slot for slot in buffers.statistics + buffers.counters if slot.module.training]
-        self._buffers = SavedBuffers(buffers.others + running)
+        self._buffers = SavedBuffers(buffers.others + running, {s.module for s in buffers.others})
         watching = self.world.job.idle.watching(self.world.warn)
         try:
             with (

@@ -143,13 +143,15 @@ class SavedNumbers:
 
 
 class SavedBuffers:
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
+    """The numbers of `modules` go back with them, since one may say that a buffer is filled."""
+
+    def __init__(self, slots: Sequence[Slot], modules: Iterable[nn.Module] = ()) -> None:
+        self.slots, self.numbers = slots, SavedNumbers(modules)
         self.values = [slot.get().detach().clone() for slot in slots]
 
     @classmethod
     def of(cls, model: nn.Module) -> "SavedBuffers":
-        return cls([slot for kind in Buffers.of(model) for slot in kind])
+        return cls([slot for kind in Buffers.of(model) for slot in kind], model.modules())
 
     def __iter__(self) -> Iterator[tuple[Slot, torch.Tensor]]:
         return zip(self.slots, self.values, strict=True)
@@ -157,6 +159,7 @@ class SavedBuffers:
     def restore(self) -> None:
         for slot, value in self:
             slot.put(value)
+        self.numbers.restore()
 
 
 def together(model: nn.Module, others: Mapping[str, nn.Module]) -> nn.Module:

@@ -43,7 +43,8 @@ def fill(
     if not (first := first_micro_batch(world, loader)):
         raise DataError("The model has lazy modules, and the loader no batch to fill them from.")
     slots = [slot for kind in Buffers.of(together(model, others)) for slot in kind]
-    saved = SavedBuffers([slot for slot in slots if not nn.parameter.is_lazy(slot.get())])
+    filled = [slot for slot in slots if not nn.parameter.is_lazy(slot.get())]
+    saved = SavedBuffers(filled, (each for each in model.modules() if not lazy_names(each)))
     lazy_norms = {s.module for s in slots if nn.parameter.is_lazy(s.get())}
     with torch.no_grad(), nothing_carried(), Precision(precision, world.device).autocast():
         loss_fn(model, first[0])

@@ -208,10 +208,11 @@ class Trainer:
 
     def map(self, fn: BatchFunction, batch: Batches) -> list[Any]:
         """`Engine.map` over the current batch's micro-batches, or over a list of your own."""
-        if not isinstance(batch, Batch):
-            return self.engine.map(fn, batch)
-        with checks.refusing_batch_norm(self.model, batch.local):
-            return self.engine.map(fn, self._current(batch))
+        with self._losses.counters.unmoved("map"):
+            if not isinstance(batch, Batch):
+                return self.engine.map(fn, batch)
+            with checks.refusing_batch_norm(self.model, batch.local):
+                return self.engine.map(fn, self._current(batch))
 
     def evaluate(
         self,
@@ -344,6 +345,7 @@ class Trainer:
             run.meter.paused("evaluating"),
             engine.averaged(call),
             run.requests.cancelled_on_error(),
+            self._losses.counters.unmoved(call),
         ):
             # Each replica has a moving average of its own.
             may_differ = engine.parts.strategy.replicas > 1

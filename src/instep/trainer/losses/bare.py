@@ -80,8 +80,8 @@ class BareLosses(Hook):
         self._restored: dict[str, list[tuple[Any, ...]]] = {}
         self._with_rows: Sequence[MicroBatch] = ()
         self._running = KnownLoss([])
-        self._counters = Counters(self._group)
-        engine.parts.hooks += [self, self._counters]
+        self.counters = Counters(self._group)
+        engine.parts.hooks += [self, self.counters]
 
     def backward(self, loss_fn: LossFunction, batch: Batch, optimizer: Chosen) -> torch.Tensor:
         engine, local = self._engine, batch.local
@@ -199,7 +199,7 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        splitter.counters, splitter.unseen, this.numbers = self._counters.saved(), this.numbers, []
+        splitter.counters, splitter.unseen, this.numbers = self.counters.saved(), this.numbers, []
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
@@ -230,7 +230,7 @@ class BareLosses(Hook):
         needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
-        self._counters.numbers = splitter.counters
+        self.counters.numbers = splitter.counters
         return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:

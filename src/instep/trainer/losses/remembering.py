@@ -8,7 +8,7 @@ draws and buffers.
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,20 @@ class Counters(Hook):
 
     def saved(self) -> list[Number]:
         return [each._replace(start=each.get()) for each in self.numbers]
+
+    @contextmanager
+    def unmoved(self, call: str) -> Iterator[None]:
+        """Around passes that are no training, of which each worker makes only some."""
+        saved = self.saved()
+        yield
+        moved = {each.label for each in saved if each.get() != each.start}
+        if saved and (moved := self._group.combine(call, moved, operator.or_)):
+            restore(saved)
+            raise UsageError(
+                f"The loss reads {name_some(sorted(moved))}, which {call} at {current_line()} "
+                "changes, so the result would depend on the split. Count only the training's "
+                "passes, as under `if self.training:`."
+            )
 
     def begin(self, this: Pass) -> bool:
         self.numbers = self.saved()

@@ -90,7 +90,6 @@ class Splitter:
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
         self._buffers = SavedBuffers.of(self._modules)
-        self._numbers = SavedNumbers(self._modules.modules())
         #: The numbers that are put back after each run, and those to look for more among.
         self.counters: list[Number] = []
         self.unseen: Sequence[Number] = []
@@ -223,14 +222,14 @@ class Splitter:
         """Returns a number that the loss remembers, and that is no count."""
         numbers, self.unseen = self.unseen, []
         self._takes_gradients = whole.samples <= self._most_with_graph
-        saved, counters = self._numbers, self.counters
-        self._numbers, self.counters = SavedNumbers(()), []
+        saved, counters = self._buffers.numbers, self.counters
+        self._buffers.numbers, self.counters = SavedNumbers(()), []
         try:
             runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
             found = remembering.remembered_numbers(numbers, *runs)
             counters += [each for each in numbers if found.get(each.label)]
         finally:
-            self._numbers, self.counters = saved, counters
+            self._buffers.numbers, self.counters = saved, counters
             saved.restore()
             remembering.restore(counters)
         return next((label for label, is_count in found.items() if not is_count), None)
@@ -256,7 +255,7 @@ class Splitter:
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
             stack.callback(remembering.restore, self.counters)
-            for saved in (self._buffers, self._numbers, self._written):
+            for saved in (self._buffers, self._written):
                 stack.callback(saved.restore)
             modes: list[Any] = [forked, nothing_carried()]
             for each in (
