@@ -1,5 +1,11 @@
-"""Bare losses that read a plain number which their own passes change."""
+"""Bare losses that read what their own passes have changed."""
 
+import itertools
+from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,15 +76,125 @@ class Annealer:
         return min(1, self.calls / 10)
 
 
-def annealed():
-    annealer = Annealer()
+def in_a_closure():
+    calls = 0
+
+    def annealer():
+        nonlocal calls
+        calls += 1
+        return min(1, calls / 10)
+
+    return annealer
+
+
+def in_a_global():
+    def annealer():
+        global CALLS
+        CALLS += 1
+        return min(1, CALLS / 10)
+
+    annealer.__globals__["CALLS"] = 0
+    return annealer
+
+
+def in_a(container):
+    def annealer():
+        container[0] += 1
+        return min(1, container[0] / 10)
+
+    return annealer
+
+
+def scaled_by(annealer):
     return lambda model, batch: F.cross_entropy(model(batch[0]) * annealer(), batch[1])
 
 
-@pytest.mark.parametrize("options", [{}, {"capture": True}], ids=["eager", "captured"])
-def test_so_does_one_in_an_object_that_the_loss_holds(options):
-    weights = on_all(2, lambda w: train(Trial(annealed(), options=options).trainer(w), 2))
-    assert_close(weights, Trial(annealed()).plain())
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (Annealer, {}),
+        (Annealer, {"capture": True}),
+        (in_a_closure, {}),
+        (in_a_global, {}),
+        (lambda: in_a([0]), {}),
+        (lambda: in_a({0: 0}), {}),
+    ],
+)
+def test_so_does_one_that_the_loss_holds(make, options):
+    weights = on_all(2, lambda w: train(Trial(scaled_by(make()), options=options).trainer(w), 2))
+    assert_close(weights, Trial(scaled_by(make())).plain())
+
+
+def centred(logits, kept):
+    result, kept.value = logits - kept.value, 0.9 * kept.value + 0.1 * logits.detach().mean(0)
+    return result
+
+
+def centred_in_place(logits, kept):
+    result = logits - torch.as_tensor(kept.value).clone()
+    kept.value[...] += 0.1 * logits.detach().mean(0).numpy()
+    return result
+
+
+def scaled_by_an_average(logits, kept):
+    size = logits.abs().mean().item()
+    kept.value = size if kept.value is None else 0.9 * kept.value + 0.1 * size
+    return logits / kept.value
+
+
+def against_a_queue(logits, kept):
+    result = logits - torch.cat([*kept.value, torch.zeros(1, 3)]).mean(0)
+    kept.value.append(logits.detach())
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "make"),
+    [
+        (centred, lambda: torch.zeros(3)),
+        (centred_in_place, lambda: np.zeros(3)),
+        (scaled_by_an_average, lambda: None),
+        (against_a_queue, list),
+        (against_a_queue, lambda: deque(maxlen=2)),
+        (lambda logits, kept: logits * next(kept.value), lambda: itertools.count(1)),
+    ],
+)
+def test_anything_else_that_the_loss_remembers_is_named(function, make):
+    kept = SimpleNamespace(value=make())
+    trial = Trial(lambda model, batch: F.cross_entropy(function(model(batch[0]), kept), batch[1]))
+    assert "reads SimpleNamespace.value" in trial.stop(2)
+
+
+def test_the_checks_do_not_set_off_what_the_script_does_at_a_late_count():
+    def work(world):
+        calls = 0
+
+        def loss_fn(model, batch):
+            nonlocal calls
+            if (calls := calls + 1) > 1000:
+                Path("final.pt").touch()
+            return cross_entropy(model, batch)
+
+        train(Trial(loss_fn).trainer(world))
+        return Path("final.pt").exists()
+
+    assert on_all(2, work) == [False, False]
+
+
+def test_a_noisy_loss_may_keep_a_log():
+    def work(world):
+        seen, numbers, total = [], itertools.count(), 0
+
+        def loss_fn(model, batch):
+            nonlocal total
+            loss = F.cross_entropy(F.dropout(logits := model(batch[0])), batch[1])
+            seen.append((next(numbers), loss.item()))
+            total = total + logits.detach().sum(0)
+            return loss
+
+        return train(Trial(loss_fn).trainer(world))
+
+    assert_close(on_all(2, work), on_all(1, work)[0])
 
 
 def counting_samples(layer, x):

@@ -7,7 +7,7 @@ draws. They are seeded with the global ones.
 import random
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -32,12 +32,12 @@ def generators_in(*holders: Any) -> list[Any]:
     return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
-def objects_in(*holders: Any) -> Iterator[Any]:
+def objects_in(*holders: Any, among: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
     """What they hold and what their code names, the nearest first."""
     unvisited, seen = deque(holders), {id(each) for each in _GLOBAL}
     while unvisited and len(seen) < _MOST_OBJECTS:
         value = unvisited.popleft()
-        if not issubclass(type(value), _PASSED_OVER) and id(value) not in seen:
+        if not issubclass(type(value), _PASSED_OVER) and id(value) not in seen and among(value):
             seen.add(id(value))
             yield value
             if not isinstance(value, _GENERATORS):
@@ -58,7 +58,7 @@ def _held_by(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType | BuiltinMethodType):
         yield from (value.__self__, getattr(value, "__func__", None))
     elif isinstance(value, FunctionType):
-        names = _names_in(value.__code__)
+        names = names_in(value.__code__)
         for each in map(value.__globals__.get, names):
             yield each
             # A class that holds a script's settings, or another of the script's files.
@@ -76,10 +76,10 @@ def _held_by(value: Any) -> Iterator[Any]:
         for name in names:  # It grows by what those methods refer to.
             yield (method := getattr(kind, name, None))
             if isinstance(method, FunctionType):
-                names += [each for each in _names_in(method.__code__) if each not in names]
+                names += [each for each in names_in(method.__code__) if each not in names]
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     """With those of its comprehensions and lambdas."""
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]

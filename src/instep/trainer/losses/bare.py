@@ -31,8 +31,9 @@ from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
 from instep.trainer.losses.known import KnownLoss, Unchecked
+from instep.trainer.losses.places import Place
 from instep.trainer.losses.reading import Observed, Reading, likeliest
-from instep.trainer.losses.remembering import Counters, Number, numbers_in
+from instep.trainer.losses.remembering import Counters, numbers_in
 from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
@@ -54,7 +55,7 @@ class _Checked:
     choice: Choice
     known: KnownLoss
     #: Until its first pass has ended, the numbers as they were before that.
-    numbers: list[Number]
+    numbers: list[Place] | None
     due_at: int = 0
     gap: int = _FIRST_GAP
     #: While every check has been blind, so many more are made at the next loss that is not 0.
@@ -111,7 +112,7 @@ class BareLosses(Hook):
                 numbers.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], left)
             finally:
-                known.unchecked, this.numbers = None, []
+                known.unchecked = this.numbers = None
                 if versions is not None:
                     this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
@@ -199,7 +200,11 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        splitter.counters, splitter.unseen, this.numbers = self.counters.saved(), this.numbers, []
+        splitter.counters, splitter.earlier, this.numbers = (
+            self.counters.saved(),
+            this.numbers,
+            None,
+        )
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted

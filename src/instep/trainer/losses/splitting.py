@@ -35,8 +35,9 @@ from instep.trainer.losses.gaps import (
     norm,
     precision_of,
 )
+from instep.trainer.losses.places import Place, restore
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
-from instep.trainer.losses.remembering import REMEMBERS, Number
+from instep.trainer.losses.remembering import REMEMBERS
 from instep.trainer.losses.samples import Part, Samples
 
 SUM = "is a sum over the samples, and is stated as their mean.\nReturn instep.Sum(loss)."
@@ -90,9 +91,10 @@ class Splitter:
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
         self._buffers = SavedBuffers.of(self._modules)
-        #: The numbers that are put back after each run, and those to look for more among.
-        self.counters: list[Number] = []
-        self.unseen: Sequence[Number] = []
+        #: Counts of calls, which are put back after each run.
+        self.counters: list[Place] = []
+        #: The numbers before the loss's first pass. Given those, it looks for more counts.
+        self.earlier: Sequence[Place] | None = None
         self._written = engine.parts.written.saved()
         self._forked = rng.ForkedRng(engine.world.device, engine.parts.generators_of(loss_fn))
         self._statistics = steady.WholeStatistics()
@@ -129,7 +131,9 @@ class Splitter:
         batches = samples.whole_and_parts(in_order=isinstance(self._loss_fn, GlobalLoss))
         if not all(each.samples for each in batches):
             return Verdict(unknown="there are too few samples")
-        if self.unseen and (name := self._find_counters(*batches[:2])):
+        if self.earlier is not None and (
+            name := self._find_counters(batches[0], batches[1], self.earlier)
+        ):
             return Verdict(fault=REMEMBERS.format(name))
         # As it is; with fixed noise; and with constant noise, since the pattern misleads where
         # the samples run along the last axis or are padded at their start.
@@ -140,7 +144,7 @@ class Splitter:
                 return verdicts[-1]
             if noise is None and not self._passed:
                 run = partial(self._run, batches[0], False, is_whole=True)
-                if name := remembering.remembered_tensor(self._modules, run):
+                if name := remembering.remembered_object(self._modules, self._loss_fn, run):
                     return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
         is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
         if is_fixed and self._is_repeatable(batches[0]):
@@ -218,21 +222,21 @@ class Splitter:
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
         return all(are_alike(first, each) for each in others)
 
-    def _find_counters(self, whole: Part, part: Part) -> str | None:
+    def _find_counters(self, whole: Part, part: Part, earlier: Sequence[Place]) -> str | None:
         """Returns a number that the loss remembers, and that is no count."""
-        numbers, self.unseen = self.unseen, []
-        self._takes_gradients = whole.samples <= self._most_with_graph
+        self._takes_gradients, self.earlier = whole.samples <= self._most_with_graph, None
         saved, counters = self._buffers.numbers, self.counters
         self._buffers.numbers, self.counters = SavedNumbers(()), []
         try:
+            numbers = remembering.numbers_in(self._modules, self._loss_fn)
             runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
-            found = remembering.remembered_numbers(numbers, *runs)
-            counters += [each for each in numbers if found.get(each.label)]
+            found, fault = remembering.remembered_numbers(numbers, earlier, *runs)
+            counters += found
         finally:
             self._buffers.numbers, self.counters = saved, counters
             saved.restore()
-            remembering.restore(counters)
-        return next((label for label, is_count in found.items() if not is_count), None)
+            restore(counters)
+        return fault
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
@@ -254,7 +258,7 @@ class Splitter:
         fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
-            stack.callback(remembering.restore, self.counters)
+            stack.callback(restore, self.counters)
             for saved in (self._buffers, self._written):
                 stack.callback(saved.restore)
             modes: list[Any] = [forked, nothing_carried()]

@@ -1,0 +1,79 @@
+"""Where a script keeps values from one call of its loss to the next."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from instep.base.generators import names_in, objects_in
+from instep.tracebacks import is_users
+
+_CONTAINERS = (nn.Module, dict, list, tuple, partial, MethodType, SimpleNamespace, Namespace)
+# A longer container holds data.
+_MOST_ITEMS = 64
+
+
+class Place(NamedTuple):
+    """An attribute, an item or a variable, with the value that it had."""
+
+    holder: Any
+    key: Any
+    label: str
+    start: Any
+
+    def get(self) -> Any:
+        with suppress(LookupError, AttributeError, ValueError):
+            is_item = isinstance(self.holder, dict | list)
+            return self.holder[self.key] if is_item else getattr(self.holder, self.key)
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.holder, dict | list):
+            self.holder[self.key] = value
+        else:
+            setattr(self.holder, self.key, value)
+
+
+def places_in(modules: nn.Module, loss_fn: Any, wanted: Callable[[Any], bool]) -> list[Place]:
+    holders = (*modules.modules(), *objects_in(loss_fn, modules, among=_is_the_scripts))
+    found = (place for holder in holders for place in _places_of(holder) if wanted(place.start))
+    return list({(id(place.holder), place.key): place for place in found}.values())
+
+
+def restore(places: Iterable[Place]) -> None:
+    for each in places:
+        each.put(each.start)
+
+
+def _places_of(holder: Any) -> Iterator[Place]:
+    kind = type(holder).__name__
+    if isinstance(holder, FunctionType):
+        script = holder.__globals__
+        yield from (
+            Place(script, k, k, script[k]) for k in names_in(holder.__code__) if k in script
+        )
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It has no value yet.
+                yield Place(cell, "cell_contents", name, cell.cell_contents)
+    elif isinstance(holder, dict | list):
+        if len(holder) <= _MOST_ITEMS:
+            items = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+            yield from (Place(holder, k, f"the item {k!r} of a {kind}", v) for k, v in items)
+    else:
+        buffers = holder.named_buffers(recurse=False) if isinstance(holder, nn.Module) else ()
+        for name, value in [*getattr(holder, "__dict__", {}).items(), *buffers]:
+            yield Place(holder, name, f"{kind}.{name}", value)
+
+
+def _is_the_scripts(value: Any) -> bool:
+    """A library's objects are left alone, and instep's too."""
+    kind = type(value)
+    if kind is FunctionType:
+        return is_users(value.__code__.co_filename)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_own = is_users(file) if file else kind.__module__ == "__main__"
+    return is_own or issubclass(kind, _CONTAINERS)
