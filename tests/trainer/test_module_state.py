@@ -38,6 +38,12 @@ def scaled_once(layer, x):
     return x * layer.scale
 
 
+def measured_once(layer, x):
+    if not layer.is_ready:
+        layer.scale, layer.is_ready = x.shape[1] ** -0.5, True
+    return x * layer.scale
+
+
 def growing(layer, x):
     if x.shape[1] > layer.length:
         layer.length = x.shape[1]
@@ -49,6 +55,8 @@ def growing(layer, x):
     ("make", "micro_batch"),
     [
         (lambda: Layer(scaled_once, {"scale": torch.ones(())}, is_ready=False), 4),
+        (lambda: Layer(measured_once, scale=1.0, is_ready=False), 4),
+        (lambda: Layer(measured_once, scale=1.0, is_ready=None), 4),
         (lambda: Layer(growing, {"table": torch.ones(2)}, length=2), 4),
     ],
 )

@@ -105,6 +105,30 @@ def in_a(container):
     return annealer
 
 
+class Slotted(Annealer):
+    __slots__ = ("calls",)
+
+
+def in_a_class():
+    class Shared:
+        calls = 0
+
+        def __call__(self):
+            Shared.calls += 1
+            return min(1, Shared.calls / 10)
+
+    return Shared()
+
+
+def in_turns():
+    def annealer():
+        annealer.is_odd = not annealer.is_odd
+        return 1 + annealer.is_odd
+
+    annealer.is_odd = False
+    return annealer
+
+
 def scaled_by(annealer):
     return lambda model, batch: F.cross_entropy(model(batch[0]) * annealer(), batch[1])
 
@@ -116,6 +140,9 @@ def scaled_by(annealer):
         (Annealer, {"capture": True}),
         (in_a_closure, {}),
         (in_a_global, {}),
+        (in_a_class, {}),
+        (in_turns, {}),
+        (Slotted, {}),
         (lambda: in_a([0]), {}),
         (lambda: in_a({0: 0}), {}),
     ],
@@ -142,6 +169,17 @@ def scaled_by_an_average(logits, kept):
     return logits / kept.value
 
 
+def scaled_as_the_first(logits, kept):
+    kept.value = kept.value or logits.abs().mean().item()
+    return logits / kept.value
+
+
+def against_a_bank(logits, kept):
+    result = logits - kept.value[0]
+    kept.value[0] += logits.detach().mean(0)
+    return result
+
+
 def against_a_queue(logits, kept):
     result = logits - torch.cat([*kept.value, torch.zeros(1, 3)]).mean(0)
     kept.value.append(logits.detach())
@@ -154,6 +192,8 @@ def against_a_queue(logits, kept):
         (centred, lambda: torch.zeros(3)),
         (centred_in_place, lambda: np.zeros(3)),
         (scaled_by_an_average, lambda: None),
+        (scaled_as_the_first, lambda: None),
+        (against_a_bank, lambda: torch.zeros(400_000, 3)),
         (against_a_queue, list),
         (against_a_queue, lambda: deque(maxlen=2)),
         (lambda logits, kept: logits * next(kept.value), lambda: itertools.count(1)),
@@ -179,6 +219,22 @@ def test_the_checks_do_not_set_off_what_the_script_does_at_a_late_count():
         return Path("final.pt").exists()
 
     assert on_all(2, work) == [False, False]
+
+
+def test_a_sharded_models_loss_may_count_and_log_on_one_worker():
+    def work(world):
+        annealer, log = Annealer(), {"calls": 0}
+
+        def loss_fn(model, batch):
+            log["calls"] += world.rank
+            return scaled_by(annealer)(model, batch)
+
+        trainer = Trial(loss_fn, lambda: instep.shard(world, mlp(), units=[nn.Linear])).trainer(
+            world
+        )
+        return {name: each.full_tensor() for name, each in train(trainer, 2).items()}
+
+    assert_close(on_all(2, work), Trial(scaled_by(Annealer())).plain())
 
 
 def test_a_noisy_loss_may_keep_a_log():

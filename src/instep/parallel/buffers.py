@@ -119,6 +119,12 @@ def _numbers_of(module: nn.Module) -> dict[str, Any]:
     return {k: v for k, v in found if type(v) in (int, float, bool) and k != "training"}
 
 
+def _flags_of(module: nn.Module) -> dict[str, bool]:
+    """That an attribute is there, and is not None, may be a flag too."""
+    found = vars(module).items()
+    return {k: v is not False for k, v in found if v is not None and k != "training"}
+
+
 def has_numbers(module: nn.Module) -> bool:
     return bool(_numbers_of(module))
 
@@ -128,18 +134,17 @@ class SavedNumbers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         # A number may describe a tensor that is not put back with it.
-        self._saved = [(m, _numbers_of(m)) for m in modules if internals.is_all_in_state_dict(m)]
+        plain = filter(internals.is_all_in_state_dict, modules)
+        self._saved = [(each, _numbers_of(each), _flags_of(each)) for each in plain]
 
     def restore(self) -> None:
-        for module, numbers in self._saved:
+        for module, numbers, flags in self._saved:
             # A flag may stand for anything that was done once. Only beside a buffer is that undone.
-            has_buffers = bool(internals.persistent_buffers(module))
-            vars(module).update(
-                {k: v for k, v in numbers.items() if has_buffers or type(v) is not bool}
-            )
+            if internals.persistent_buffers(module) or _flags_of(module) == flags:
+                vars(module).update(numbers)
 
     def has_changed(self) -> bool:
-        return any(_numbers_of(module) != numbers for module, numbers in self._saved)
+        return any(_numbers_of(module) != numbers for module, numbers, _ in self._saved)
 
 
 class SavedBuffers:

@@ -30,10 +30,10 @@ from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
+from instep.trainer.losses.counters import Counters, numbers_in
 from instep.trainer.losses.known import KnownLoss, Unchecked
 from instep.trainer.losses.places import Place
 from instep.trainer.losses.reading import Observed, Reading, likeliest
-from instep.trainer.losses.remembering import Counters, numbers_in
 from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
@@ -200,11 +200,7 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        splitter.counters, splitter.earlier, this.numbers = (
-            self.counters.saved(),
-            this.numbers,
-            None,
-        )
+        splitter.counters, splitter.earlier = self.counters.saved(), this.numbers
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
@@ -235,7 +231,9 @@ class BareLosses(Hook):
         needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
-        self.counters.numbers = splitter.counters
+        if this.numbers is not None and not verdict.fault:
+            self.counters.watch(splitter.counters)
+        this.numbers = None
         return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:

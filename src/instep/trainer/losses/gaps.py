@@ -56,6 +56,11 @@ def are_within(gaps: list[float], allowed: list[float]) -> bool:
     return all(gap <= most for gap, most in zip(gaps, allowed, strict=True))
 
 
+def are_apart(first: Result, second: Result) -> bool:
+    """By a wide margin, since a GPU's backward pass need not round alike twice."""
+    return not are_alike(first, second, slack=16)
+
+
 def are_alike(first: Result, second: Result, slack: float = 1) -> bool:
     """In value and in gradient. The gradient may be `slack` times as far off."""
     value, gradient = (ROUNDINGS * first.precision * norm(each) for each in first.numbers)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,6 +27,10 @@ class Place(NamedTuple):
     label: str
     start: Any
 
+    @property
+    def address(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
     def get(self) -> Any:
         with suppress(LookupError, AttributeError, ValueError):
             is_item = isinstance(self.holder, dict | list)
@@ -40,8 +45,11 @@ class Place(NamedTuple):
 
 def places_in(modules: nn.Module, loss_fn: Any, wanted: Callable[[Any], bool]) -> list[Place]:
     holders = (*modules.modules(), *objects_in(loss_fn, modules, among=_is_the_scripts))
-    found = (place for holder in holders for place in _places_of(holder) if wanted(place.start))
-    return list({(id(place.holder), place.key): place for place in found}.values())
+    found = [place for holder in holders for place in _places_of(holder)]
+    named = [each.start for each in found if issubclass(type(each.start), type)]
+    for kind in filter(_is_own, dict.fromkeys([*named, *map(type, holders)])):
+        found += [Place(kind, k, f"{kind.__name__}.{k}", v) for k, v in vars(kind).items()]
+    return list({each.address: each for each in found if wanted(each.start)}.values())
 
 
 def restore(places: Iterable[Place]) -> None:
@@ -59,21 +67,25 @@ def _places_of(holder: Any) -> Iterator[Place]:
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has no value yet.
                 yield Place(cell, "cell_contents", name, cell.cell_contents)
-    elif isinstance(holder, dict | list):
-        if len(holder) <= _MOST_ITEMS:
-            items = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
-            yield from (Place(holder, k, f"the item {k!r} of a {kind}", v) for k, v in items)
+    if isinstance(holder, dict | list):  # A subclass's own methods may load every item.
+        items = dict.items(holder) if isinstance(holder, dict) else enumerate(list.__iter__(holder))
+        for key, value in list(islice(items, _MOST_ITEMS)):
+            if type(key) in (str, int):
+                yield Place(holder, key, f"the item {key!r} of a {kind}", value)
     else:
         buffers = holder.named_buffers(recurse=False) if isinstance(holder, nn.Module) else ()
-        for name, value in [*getattr(holder, "__dict__", {}).items(), *buffers]:
+        slots = ((k, getattr(holder, k, None)) for k in getattr(type(holder), "__slots__", ()))
+        for name, value in [*getattr(holder, "__dict__", {}).items(), *buffers, *slots]:
             yield Place(holder, name, f"{kind}.{name}", value)
 
 
 def _is_the_scripts(value: Any) -> bool:
     """A library's objects are left alone, and instep's too."""
-    kind = type(value)
-    if kind is FunctionType:
+    if type(value) is FunctionType:
         return is_users(value.__code__.co_filename)
+    return issubclass(type(value), _CONTAINERS) or _is_own(type(value))
+
+
+def _is_own(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_own = is_users(file) if file else kind.__module__ == "__main__"
-    return is_own or issubclass(kind, _CONTAINERS)
+    return is_users(file) if file else kind.__module__ == "__main__"

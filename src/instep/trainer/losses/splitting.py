@@ -23,7 +23,8 @@ from instep.internals import BatchNorm
 from instep.parallel.buffers import SavedBuffers, SavedNumbers
 from instep.parallel.sharded.exchange import forward_passes
 from instep.tensors import nested, shards
-from instep.trainer.losses import graph, remembering, steady
+from instep.trainer.losses import graph, steady
+from instep.trainer.losses.counters import numbers_in, remembered_numbers
 from instep.trainer.losses.gaps import (
     ROUNDINGS,
     Result,
@@ -37,7 +38,7 @@ from instep.trainer.losses.gaps import (
 )
 from instep.trainer.losses.places import Place, restore
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
-from instep.trainer.losses.remembering import REMEMBERS
+from instep.trainer.losses.remembering import REMEMBERS, remembered_object
 from instep.trainer.losses.samples import Part, Samples
 
 SUM = "is a sum over the samples, and is stated as their mean.\nReturn instep.Sum(loss)."
@@ -131,9 +132,7 @@ class Splitter:
         batches = samples.whole_and_parts(in_order=isinstance(self._loss_fn, GlobalLoss))
         if not all(each.samples for each in batches):
             return Verdict(unknown="there are too few samples")
-        if self.earlier is not None and (
-            name := self._find_counters(batches[0], batches[1], self.earlier)
-        ):
+        if name := self._find_counters(*batches[:2]):
             return Verdict(fault=REMEMBERS.format(name))
         # As it is; with fixed noise; and with constant noise, since the pattern misleads where
         # the samples run along the last axis or are padded at their start.
@@ -144,7 +143,7 @@ class Splitter:
                 return verdicts[-1]
             if noise is None and not self._passed:
                 run = partial(self._run, batches[0], False, is_whole=True)
-                if name := remembering.remembered_object(self._modules, self._loss_fn, run):
+                if name := remembered_object(self._modules, self._loss_fn, run):
                     return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
         is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
         if is_fixed and self._is_repeatable(batches[0]):
@@ -222,15 +221,18 @@ class Splitter:
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
         return all(are_alike(first, each) for each in others)
 
-    def _find_counters(self, whole: Part, part: Part, earlier: Sequence[Place]) -> str | None:
+    def _find_counters(self, whole: Part, part: Part) -> str | None:
         """Returns a number that the loss remembers, and that is no count."""
-        self._takes_gradients, self.earlier = whole.samples <= self._most_with_graph, None
+        earlier, self.earlier = self.earlier, None
+        if earlier is None:
+            return None
+        self._takes_gradients = whole.samples <= self._most_with_graph
         saved, counters = self._buffers.numbers, self.counters
         self._buffers.numbers, self.counters = SavedNumbers(()), []
         try:
-            numbers = remembering.numbers_in(self._modules, self._loss_fn)
+            numbers = numbers_in(self._modules, self._loss_fn)
             runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
-            found, fault = remembering.remembered_numbers(numbers, earlier, *runs)
+            found, fault = remembered_numbers(numbers, earlier, *runs)
             counters += found
         finally:
             self._buffers.numbers, self.counters = saved, counters
