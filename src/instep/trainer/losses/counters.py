@@ -141,7 +141,7 @@ def _changing(
     pairs = zip(numbers, once, strict=True)
     changed = [(n, now) for n, now in pairs if not n.start == now == starts.get(n.address)]
     moving, settled = [], []
-    if changed:
+    if any(each.start != now for each, now in changed):
         run()
     for each, now in changed:
         (then,) = _values([each])

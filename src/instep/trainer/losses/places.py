@@ -38,7 +38,8 @@ class Place(NamedTuple):
 
     def put(self, value: Any) -> None:
         if isinstance(self.holder, dict | list):
-            self.holder[self.key] = value
+            with suppress(IndexError):  # The list has become shorter.
+                self.holder[self.key] = value
         else:
             setattr(self.holder, self.key, value)
 
