@@ -10,11 +10,12 @@ import pytest
 import torch
 from PIL import UnidentifiedImageError
 from torch.optim import lr_scheduler
+from torch.utils.data import default_collate
 
 import instep
 from instep.base.generators import generators_in
 from tests.data import test_agreement
-from tests.processes import error_on, on_all
+from tests.processes import error_on, on_all, slow
 from tests.reference import cross_entropy, mlp, points
 
 pytestmark = pytest.mark.warm
@@ -150,6 +151,26 @@ def test_a_collate_functions_error_keeps_its_class():
         with pytest.raises(UnidentifiedImageError, match="no image"):
             stepped(world, made(), 1, loader=instep.Loader(points(8), 8, collate_fn=collate))
         return True
+
+    assert all(on_all(2, work))
+
+
+@pytest.mark.parametrize("num_workers", [0, slow(1)])
+@pytest.mark.parametrize(
+    ("join", "kind"),
+    [(default_collate, IndexError), (torch.stack, RuntimeError), (max, ValueError)],
+)
+def test_a_field_that_a_micro_batch_lacks_stops_the_run_with_advice(join, kind, num_workers):
+    def collate(rows):
+        join([row[2] for row in rows if row[2]])
+        return default_collate([row[:2] for row in rows])
+
+    def work(world):
+        rows = [(x, y, torch.tensor(i == 0)) for i, (x, y) in enumerate(points(8))]
+        loader = instep.Loader(rows, 8, collate_fn=collate, num_workers=num_workers)
+        with pytest.raises(instep.DataError, match=r"(?s)may lack.*in collate") as caught:
+            stepped(world, made(), 1, loader=loader)
+        return isinstance(caught.value, kind)
 
     assert all(on_all(2, work))
 

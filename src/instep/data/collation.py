@@ -8,7 +8,26 @@ from torch.utils.data import get_worker_info
 
 from instep.base.batches import LoadFailure, MicroBatch
 from instep.data.processes import portable
+from instep.errors import DataError
 from instep.tensors import nested
+from instep.tracebacks import describe
+
+
+class CollateIndexError(DataError, IndexError): ...
+
+
+class CollateValueError(DataError, ValueError): ...
+
+
+class CollateRuntimeError(DataError, RuntimeError): ...
+
+
+# The split may have caused these, so they are instep's errors. A loop catches them as before.
+_OF_EMPTY_LISTS: dict[type, type[DataError]] = {
+    IndexError: CollateIndexError,
+    ValueError: CollateValueError,
+    RuntimeError: CollateRuntimeError,
+}
 
 
 def collated(
@@ -20,14 +39,20 @@ def collated(
         if samples:
             data = nested.collate(rows) if collate_fn is None else collate_fn(list(rows))
     except Exception as error:
-        if collate_fn is not None:
-            error.add_note(
-                f"collate_fn failed on a micro-batch of {samples} samples, which may lack what a "
-                "whole batch always has. To leave a micro-batch out, return None from it."
-            )
-        data = LoadFailure(portable(error))
+        data = LoadFailure(portable(error if collate_fn is None else _explained(error, samples)))
     held = 0 if data is None else samples
     return MicroBatch(planned.number, planned.position, held, data, rows if keeps_rows else None)
+
+
+def _explained(error: Exception, samples: int) -> Exception:
+    advice = (
+        f"collate_fn failed on a micro-batch of {samples} samples, which may lack what a whole "
+        "batch always has. Handle that case in it, or return None to leave the micro-batch out."
+    )
+    if kind := _OF_EMPTY_LISTS.get(type(error)):
+        return kind(f"{advice}\n{describe(error)}")
+    error.add_note(advice)
+    return error
 
 
 def should_keep_rows(batches_read: int) -> bool:
