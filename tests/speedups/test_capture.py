@@ -51,8 +51,8 @@ def with_a_literal(model, batch):
 def test_each_shape_is_taped_twice_and_then_replayed(workers, loss_fn):
     weights, calls = zip(*on_all(workers, captured, loss_fn), strict=True)
     assert_close(weights, expected(loss_fn))
-    # Of 183 passes on one worker. The rest of the calls are the checks of a bare loss.
-    assert len(calls[0]) <= 25 and calls[0].count(3) >= 2
+    # Of 183 passes on one worker.
+    assert len(calls[0]) <= 6 and calls[0].count(3) >= 2
 
 
 def by_a_mask(model, batch):

@@ -1,5 +1,7 @@
 """A bare loss gives the plain loop's weights, or a stop before the first wrong update."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -231,10 +233,10 @@ def test_a_loss_that_goes_wrong_later_stops_at_that_step_with_the_one_before_sav
 
 def test_a_step_that_is_not_split_is_not_checked_and_a_stated_loss_never_is():
     def calls(world, micro_batch, state):
-        seen = []
-        loss_fn = lambda m, b: (seen.append(0), state(m(b[0]).std(0).mean()))[1]  # noqa: E731
+        seen = itertools.count()  # A check could not put it back.
+        loss_fn = lambda m, b: (next(seen), state(m(b[0]).std(0).mean()))[1]  # noqa: E731
         train(Trial(loss_fn, micro_batch=micro_batch).trainer(world))
-        return len(seen)
+        return next(seen)
 
     assert on_all(1, calls, None, lambda loss: loss) == [3]
     assert sum(on_all(2, calls, 4, lambda loss: instep.Mean(loss, 1))) == 3 + 3 + 2

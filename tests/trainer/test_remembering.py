@@ -205,6 +205,35 @@ def test_anything_else_that_the_loss_remembers_is_named(function, make):
     assert "reads SimpleNamespace.value" in trial.stop(2)
 
 
+def test_the_checks_add_nothing_to_the_totals_that_a_loss_keeps():
+    def work(world):
+        labels, kept = [], {"rows": 0, "inputs": 0, "classes": torch.zeros(3)}
+
+        def loss_fn(model, batch):
+            labels.extend(batch[1].tolist())
+            kept["rows"] += len(batch[1])
+            kept["inputs"] = kept["inputs"] + batch[0].sum()
+            kept["classes"] += batch[1].bincount(minlength=3)
+            return F.cross_entropy(F.dropout(model(batch[0])), batch[1])
+
+        train(Trial(loss_fn, data=points(36)).trainer(world), 25)  # Past the second check.
+        return torch.tensor([len(labels), kept["rows"], kept["inputs"], *kept["classes"]])
+
+    x, y = points(36).tensors
+    expected = 25 * torch.tensor([36, 36, x.sum(), *y.bincount()])
+    torch.testing.assert_close(sum(on_all(2, work)), expected)
+
+
+def test_a_count_that_starts_behind_a_flag_cannot_go_back_and_is_named():
+    def starting(layer, x):
+        if not layer.is_ready:
+            layer.temperature, layer.is_ready = 2.0, True
+        return cooling(layer, x)
+
+    make = with_layer(starting, temperature=1.0, is_ready=False)
+    assert "reads Layer.temperature" in Trial(make_model=make).stop(2)
+
+
 def test_the_checks_do_not_set_off_what_the_script_does_at_a_late_count():
     def work(world):
         calls = 0

@@ -30,9 +30,9 @@ from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
-from instep.trainer.losses.counters import Counters, numbers_in
+from instep.trainer.losses.counters import Counters, state_of
 from instep.trainer.losses.known import KnownLoss, Unchecked
-from instep.trainer.losses.places import Place
+from instep.trainer.losses.places import Place, SavedPlaces
 from instep.trainer.losses.reading import Observed, Reading, likeliest
 from instep.trainer.losses.samples import samples_of
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
@@ -54,8 +54,10 @@ class _Checked:
     name: str
     choice: Choice
     known: KnownLoss
-    #: Until its first pass has ended, the numbers as they were before that.
-    numbers: list[Place] | None
+    #: Until its first pass has ended, the script's state as it was before that.
+    earlier: SavedPlaces | None
+    #: What each call adds to, such as a list of losses.
+    totals: Sequence[Place] = ()
     due_at: int = 0
     gap: int = _FIRST_GAP
     #: While every check has been blind, so many more are made at the next loss that is not 0.
@@ -105,14 +107,17 @@ class BareLosses(Hook):
         while True:
             spare, versions = _spare(local, this.changes_its_batch), _versions(local, this)
             numbers = SavedNumbers(engine.parts.modules.modules() if is_early else ())
+            totals = SavedPlaces(this.totals) if is_early else None
             try:
                 with this.compiling():
                     return engine.backward(known.interpreted(loss_fn), local, optimizer=optimizer)
             except Repeat as repeat:
                 numbers.restore()
+                if totals:
+                    totals.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], left)
             finally:
-                known.unchecked = this.numbers = None
+                known.unchecked = this.earlier = None
                 if versions is not None:
                     this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
@@ -134,8 +139,8 @@ class BareLosses(Hook):
             f"{getattr(identity, 'co_qualname', None) or identity.__qualname__} {code:x} {choice}"
         )
         known = KnownLoss([Reading(*each) for each in self._restored.pop(name, ())])
-        numbers = numbers_in(self._engine.parts.modules, loss_fn)
-        self._functions[key] = _Checked(name, choice, known, numbers)
+        earlier = state_of(self._engine.parts.modules, loss_fn)
+        self._functions[key] = _Checked(name, choice, known, earlier)
         return self._functions[key]
 
     def _settle(
@@ -200,7 +205,8 @@ class BareLosses(Hook):
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
         splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        splitter.counters, splitter.earlier = self.counters.saved(), this.numbers
+        splitter.counters, splitter.earlier = self.counters.saved(), this.earlier
+        splitter.totals = SavedPlaces(this.totals)
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
@@ -231,9 +237,11 @@ class BareLosses(Hook):
         needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
-        if this.numbers is not None and not verdict.fault:
+        splitter.totals.restore()
+        this.totals = list(splitter.totals.places.values())
+        if this.earlier is not None and not verdict.fault:
             self.counters.watch(splitter.counters)
-        this.numbers = None
+        this.earlier = None
         return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:

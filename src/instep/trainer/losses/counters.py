@@ -1,6 +1,7 @@
 """Plain numbers that a bare loss reads and its passes change, such as a count of calls.
 
-Such a count is made to move once a step, as it does for the whole batch.
+Such a count is made to move once a step, as it does for the whole batch. The totals that a loss
+keeps and does not read are found too, so that the checks can leave them as they were.
 """
 
 import operator
@@ -17,8 +18,8 @@ from instep.engine.hooks import Hook, Pass
 from instep.errors import UsageError, name_some
 from instep.tracebacks import current_line
 from instep.trainer.losses.gaps import Result, are_alike, are_apart
-from instep.trainer.losses.places import Place, places_in, restore
-from instep.trainer.losses.remembering import REMEMBERS, Run
+from instep.trainer.losses.places import Place, SavedPlaces, places_in, restore
+from instep.trainer.losses.remembering import REMEMBERS, Run, is_small
 
 # Past most warm-ups. The next call is a multiple of most periods.
 _FAR = 55_439
@@ -85,21 +86,39 @@ def _refuse(labels: set[str]) -> None:
         raise UsageError(f"The loss at {current_line()} {fault}")
 
 
-def numbers_in(modules: nn.Module, loss_fn: Any) -> list[Place]:
-    return places_in(modules, loss_fn, _is_number)
+def state_of(modules: nn.Module, loss_fn: Any) -> SavedPlaces:
+    return SavedPlaces(places_in(modules, loss_fn, lambda v: _is_number(v) or is_small(v, 1 << 14)))
+
+
+def _rewound_totals(now: SavedPlaces, earlier: SavedPlaces, run: Run) -> tuple[SavedPlaces, bool]:
+    """What every pass moves on, unlike a cache, and whether it is back at its `earlier` values.
+
+    Those are from before the loss's first pass. A flag which that pass has set may forbid it.
+    """
+    run()
+    saved = SavedPlaces(now.changed())
+    if saved.places:
+        run()
+    totals = saved.changed()
+    once = {n.address for n in earlier.changed() if type(n.start) is bool}
+    goes_back = once <= {each.address for each in totals}
+    now.restore(totals)
+    earlier.restore(totals if goes_back else [])
+    return SavedPlaces(totals), goes_back
 
 
 def remembered_numbers(
-    numbers: Sequence[Place], earlier: Sequence[Place], whole: Run, part: Run
-) -> tuple[list[Place], str | None]:
-    """Those that `Counters` must watch, and the name of one that follows the samples.
-
-    `earlier` has them as they were before the loss's first pass, which does not count.
-    """
-    starts = {each.address: each.start for each in earlier}
-    moving, settled = _changing(numbers, starts, whole)
+    now: SavedPlaces, earlier: SavedPlaces, whole: Run, part: Run
+) -> tuple[SavedPlaces, list[Place], str | None]:
+    """The totals, the numbers that `Counters` must watch, and one that follows the samples."""
+    totals, goes_back = _rewound_totals(now, earlier, whole)
+    moving = [each for each in totals.places.values() if _is_number(each.start)]
+    # A float that was set once may come from the samples. Such an int describes a cache.
+    known = earlier.places.keys() - {n.address for n in earlier.changed()} | totals.places.keys()
+    others = SavedPlaces(n for at, n in now.places.items() if at not in known)
+    settled = [each for each in others.places.values() if isinstance(each.start, float)]
     if not moving and not settled:
-        return [], None
+        return totals, [], None
 
     def run_from(values: Iterable[Place], run: Run = whole) -> tuple[Result, list[Any]]:
         restore([*moving, *values])
@@ -115,7 +134,7 @@ def remembered_numbers(
 
     first, ends = run_from([])
     if not are_alike(first, run_from([])[0]):
-        return [], None
+        return totals, [], None
     watched = settled if matter(n._replace(start=2 * n.start + 1) for n in settled) else []
     moves = list(zip(moving, ends, run_from([], part)[1], strict=True))
     for label in dict.fromkeys(each.label for each in moving):
@@ -124,32 +143,13 @@ def remembered_numbers(
         far = (n._replace(start=n.start + (end - n.start) * _FAR) for n, end, _ in these)
         # Outside a layer, a late count may make the script save a file or exit.
         if matter(following) or (isinstance(these[0][0].holder, nn.Module) and matter(far)):
-            if any(end != on_part or n.address not in starts for n, end, on_part in these):
-                return [], label
+            is_count = all(
+                end == on_part and n.address in earlier.places for n, end, on_part in these
+            )
+            if not is_count or not goes_back:
+                return totals, [], label
             watched = watched + [n for n, _, _ in these]
-    return watched, None
-
-
-def _changing(
-    numbers: Sequence[Place], starts: dict[Any, Any], run: Run
-) -> tuple[list[Place], list[Place]]:
-    """Those that every pass moves on, at their `starts`, and the floats that were set once.
-
-    Such a float cannot go back, since a flag may guard it. Such an int describes a cache.
-    """
-    _, once = run(), _values(numbers)
-    pairs = zip(numbers, once, strict=True)
-    changed = [(n, now) for n, now in pairs if not n.start == now == starts.get(n.address)]
-    moving, settled = [], []
-    if any(each.start != now for each, now in changed):
-        run()
-    for each, now in changed:
-        (then,) = _values([each])
-        if each.start != now != then and None not in (now, then):
-            moving.append(each._replace(start=starts.get(each.address, each.start)))
-        elif isinstance(then, float):
-            settled.append(each._replace(start=then))
-    return moving, settled
+    return totals, watched, None
 
 
 def _is_number(value: Any) -> bool:

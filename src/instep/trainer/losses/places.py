@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -9,9 +10,12 @@ from itertools import islice
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import nn
 
 from instep.base.generators import names_in, objects_in
+from instep.tensors import checksums
 from instep.tracebacks import is_users
 
 _CONTAINERS = (nn.Module, dict, list, tuple, partial, MethodType, SimpleNamespace, Namespace)
@@ -42,6 +46,25 @@ class Place(NamedTuple):
                 self.holder[self.key] = value
         else:
             setattr(self.holder, self.key, value)
+
+
+class SavedPlaces:
+    """The values that they have now, and what is in those."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        self.places = {each.address: each._replace(start=each.get()) for each in places}
+        self._copies = {address: _copy(each.start) for address, each in self.places.items()}
+
+    def changed(self) -> list[Place]:
+        pairs = zip(self.places.values(), self._copies.values(), strict=True)
+        return [each for each, copy in pairs if _contents(each.get()) != _contents(copy)]
+
+    def restore(self, among: Iterable[Place] | None = None) -> None:
+        addresses = self.places if among is None else (each.address for each in among)
+        for each in filter(None, map(self.places.get, addresses)):
+            each.put(each.start)
+            if _contents(each.start) != _contents(copy := self._copies[each.address]):
+                _refill(each.start, copy)
 
 
 def places_in(modules: nn.Module, loss_fn: Any, wanted: Callable[[Any], bool]) -> list[Place]:
@@ -90,3 +113,21 @@ def _is_the_scripts(value: Any) -> bool:
 def _is_own(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return is_users(file) if file else kind.__module__ == "__main__"
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return value.copy() if type(value) in (list, deque, np.ndarray) else value
+
+
+def _contents(value: Any) -> Any:
+    return list(map(id, value)) if type(value) in (list, deque) else checksums.of_value(value)
+
+
+def _refill(value: Any, copy: Any) -> None:
+    if type(value) in (list, deque):
+        value.clear()
+        value.extend(copy)
+    else:
+        (value.data if isinstance(value, torch.Tensor) else value)[...] = copy

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from instep import internals
 from instep.tensors import checksums
 from instep.trainer.losses.gaps import Result, are_alike, are_apart
-from instep.trainer.losses.places import places_in
+from instep.trainer.losses.places import SavedPlaces, places_in
 
 REMEMBERS = (
     "reads {}, which its forward pass changes, so each worker would keep its own.\nMake it a "
@@ -28,54 +27,34 @@ Run = Callable[[], Result]
 
 def remembered_object(modules: nn.Module, loss_fn: Any, run: Run) -> str | None:
     """The name of one through which a pass changes the next, such as an average or a queue."""
-    saved = [(each, _copy(each.start)) for each in places_in(modules, loss_fn, _is_small)]
+    saved = SavedPlaces(places_in(modules, loss_fn, is_small))
     stamps = [(each, _stamp(each.start)) for each in places_in(modules, loss_fn, _cannot_go_back)]
-    first = run()
-    changed = [(each, copy) for each, copy in saved if _contents(each.get()) != _contents(copy)]
+    first, changed = run(), saved.changed()
     lost = [each for each, stamp in stamps if _stamp(each.start) != stamp]
     if not (changed or lost) or not are_apart(first, run()):
         return None
-    for each, copy in changed:
-        each.put(each.start)
-        if _contents(each.start) != _contents(copy):
-            _refill(each.start, copy)
-    suspects = [each for each, _ in changed] if are_alike(first, run()) else lost
+    saved.restore(changed)
+    suspects = changed if are_alike(first, run()) else lost
     # A list beside a tensor is more likely a log.
     return min(suspects, key=lambda s: isinstance(s.start, list)).label if suspects else None
 
 
-def _is_small(value: Any) -> bool:
+def is_small(value: Any, most: int = _MOST_ELEMENTS) -> bool:
     if type(value) in (list, deque):
         return len(value) <= _MOST_ELEMENTS
     is_array = _is_tensor(value) or type(value) is np.ndarray
-    return is_array and math.prod(value.shape) <= _MOST_ELEMENTS
+    return is_array and math.prod(value.shape) <= most
 
 
 def _cannot_go_back(value: Any) -> bool:
     is_iterator = issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
-    return is_iterator or (_is_tensor(value) and not _is_small(value))
+    return is_iterator or (_is_tensor(value) and not is_small(value))
 
 
 def _is_tensor(value: Any) -> bool:
-    return checksums.is_plain(value) and not isinstance(value, nn.Parameter)
+    return checksums.is_plain(value) and not (isinstance(value, nn.Parameter) or value.is_nested)
 
 
 def _stamp(value: Any) -> Any:
     """Nothing shows whether an iterator has moved, so each counts as if it had."""
     return internals.version(value) if _is_tensor(value) else object()
-
-
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
-
-
-def _contents(value: Any) -> Any:
-    return list(map(id, value)) if type(value) in (list, deque) else checksums.of_value(value)
-
-
-def _refill(value: Any, copy: Any) -> None:
-    if type(value) in (list, deque):
-        value.clear()
-        value.extend(copy)
-    else:
-        (value.data if isinstance(value, torch.Tensor) else value)[...] = copy

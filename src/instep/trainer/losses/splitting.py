@@ -24,7 +24,7 @@ from instep.parallel.buffers import SavedBuffers, SavedNumbers
 from instep.parallel.sharded.exchange import forward_passes
 from instep.tensors import nested, shards
 from instep.trainer.losses import graph, steady
-from instep.trainer.losses.counters import numbers_in, remembered_numbers
+from instep.trainer.losses.counters import remembered_numbers, state_of
 from instep.trainer.losses.gaps import (
     ROUNDINGS,
     Result,
@@ -36,7 +36,7 @@ from instep.trainer.losses.gaps import (
     norm,
     precision_of,
 )
-from instep.trainer.losses.places import Place, restore
+from instep.trainer.losses.places import Place, SavedPlaces, restore
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
 from instep.trainer.losses.remembering import REMEMBERS, remembered_object
 from instep.trainer.losses.samples import Part, Samples
@@ -94,8 +94,9 @@ class Splitter:
         self._buffers = SavedBuffers.of(self._modules)
         #: Counts of calls, which are put back after each run.
         self.counters: list[Place] = []
-        #: The numbers before the loss's first pass. Given those, it looks for more counts.
-        self.earlier: Sequence[Place] | None = None
+        #: The script's state before the loss's first pass. Given it, it finds counts and totals.
+        self.earlier: SavedPlaces | None = None
+        self.totals = SavedPlaces(())
         self._written = engine.parts.written.saved()
         self._forked = rng.ForkedRng(engine.world.device, engine.parts.generators_of(loss_fn))
         self._statistics = steady.WholeStatistics()
@@ -230,9 +231,9 @@ class Splitter:
         saved, counters = self._buffers.numbers, self.counters
         self._buffers.numbers, self.counters = SavedNumbers(()), []
         try:
-            numbers = numbers_in(self._modules, self._loss_fn)
             runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
-            found, fault = remembered_numbers(numbers, earlier, *runs)
+            now = state_of(self._modules, self._loss_fn)
+            self.totals, found, fault = remembered_numbers(now, earlier, *runs)
             counters += found
         finally:
             self._buffers.numbers, self.counters = saved, counters
