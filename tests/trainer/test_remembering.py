@@ -1,328 +1,214 @@
-"""Bare losses that read what their own passes have changed."""
+"""What a resume must bring back or refuse, besides the state dicts."""
 
-import itertools
-from collections import deque
-from pathlib import Path
-from types import SimpleNamespace
+import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
+from torch.optim import lr_scheduler, swa_utils
 
 import instep
-from tests.processes import error_on, on_all
-from tests.reference import assert_close, cross_entropy, mlp, points, train
-from tests.trainer.test_module_state import Layer
-from tests.trials import Trial
+from tests.processes import contents, error_on, on_all
+from tests.reference import adamw, assert_close, cross_entropy, mlp, points, sgd
 
-pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.warm
 
 
-def warming_up(layer, x):
-    layer.calls += 1
-    return x * (1 + layer.calls / 100)
+def trainer_for(world, model, folder, optimizer=None, loss_fn=cross_entropy, data=None, **options):
+    loader = instep.Loader(data or points(16), 4, micro_batch=2)
+    options |= {"run_dir": folder, "progress": False}
+    return instep.Trainer(world, model, optimizer or sgd(model), loss_fn, loader, **options)
 
 
-def cooling(layer, x):
-    layer.temperature *= 0.9
-    return x / layer.temperature
+def go(trainer, steps, after_step=lambda: None):
+    for batch in trainer.batches(steps):
+        trainer.step(batch)
+        after_step()
+    return trainer
 
 
-def switching_on(layer, x):
-    layer.calls += 1
-    return x * 2 if layer.calls > 3 else x
+def assert_resumes(work):
+    on_all(2, work, "broken", 6, 0)
+    assert_close(on_all(2, work, "broken", 10, 1), on_all(2, work, "whole", 10, 0)[0], tolerance=0)
 
 
-def reversing_gradients(layer, x):
-    layer.calls += 1
-    y = layer.linear(x)
-    return y.detach() + (y - y.detach()) * -layer.calls / 10
-
-
-def with_layer(function, **attributes):
-    def make():
-        torch.manual_seed(0)
-        layer = Layer(function, linear=nn.Linear(6, 6).double(), **attributes)
-        return nn.Sequential(layer, nn.Linear(6, 3).double())
-
-    return make
-
-
-@pytest.mark.parametrize(("workers", "micro_batch"), [(2, 4), (1, 4), (3, None), (3, 6)])
-@pytest.mark.parametrize(
-    "make",
-    [
-        with_layer(warming_up, calls=0),
-        with_layer(warming_up, calls=0, buffers={"unused": torch.ones(2)}),
-        with_layer(cooling, temperature=2.0),
-        with_layer(switching_on, calls=0),
-        with_layer(reversing_gradients, calls=0),
-    ],
-    ids=["a count", "beside a buffer", "a decay", "a threshold", "in the gradient alone"],
-)
-def test_a_count_of_calls_moves_once_a_step(make, workers, micro_batch):
-    # The last batch is too small to split.
-    Trial(make_model=make, data=points(25), micro_batch=micro_batch).assert_right(workers)
-
-
-class Annealer:
+class Scaled(nn.Module):
     def __init__(self):
-        self.calls = 0
+        super().__init__()
+        self.net, self.norm = mlp(), nn.BatchNorm1d(3).double().eval()
+        self.temperature, self.doubles, self.is_ready, self.history = 2.0, False, False, []
+        self.net.length, self.net.cache, self.count, self.threshold = 0, {}, 0, None
+        self.net.gain = 1.0
+        self.register_buffer("mask", torch.ones(3), persistent=False)
+        self.register_buffer("wide", torch.arange(3.0).expand(2, -1))
+        self.register_buffer("late", None)
 
-    def __call__(self):
-        self.calls += 1
-        return min(1, self.calls / 10)
-
-
-def in_a_closure():
-    calls = 0
-
-    def annealer():
-        nonlocal calls
-        calls += 1
-        return min(1, calls / 10)
-
-    return annealer
-
-
-def in_a_global():
-    def annealer():
-        global CALLS
-        CALLS += 1
-        return min(1, CALLS / 10)
-
-    annealer.__globals__["CALLS"] = 0
-    return annealer
+    def forward(self, x):
+        if not self.is_ready:
+            self.is_ready, self.net[1].tanh = True, torch.tanh
+        if self.net.length < len(x):
+            self.net.length, self.net.cache["zeros"] = len(x), torch.zeros(len(x), 3)
+        logits = self.net[1].tanh(self.norm(self.net(x))) + self.net.cache["zeros"][: len(x)]
+        scale = (1 + self.doubles + self.count / 9 + (self.late is not None)) / self.temperature
+        return logits * self.mask * scale * self.net.gain
 
 
-def in_a(container):
-    def annealer():
-        container[0] += 1
-        return min(1, container[0] / 10)
+def test_a_layer_has_what_the_loop_has_set_and_makes_its_caches_anew():
+    def work(world, folder, steps, _):
+        trainer = trainer_for(world, model := Scaled(), folder)
 
-    return annealer
+        def after_step():
+            model.temperature *= np.exp(-0.1)
+            model.count, model.threshold = model.count + 1, np.mean([1.0])
+            model.history.append(0.5)
+            model.mask.mul_(0.9)
+            model.net.gain *= 0.9
+            if trainer.steps == 3:
+                model.doubles, model.late = True, torch.ones(2)
+                model.norm.train()
 
+        return go(trainer, steps, after_step).model.state_dict()
 
-class Slotted(Annealer):
-    __slots__ = ("calls",)
-
-
-def in_a_class():
-    class Shared:
-        calls = 0
-
-        def __call__(self):
-            Shared.calls += 1
-            return min(1, Shared.calls / 10)
-
-    return Shared()
+    assert_resumes(work)
 
 
-def in_turns():
-    def annealer():
-        annealer.is_odd = not annealer.is_odd
-        return 1 + annealer.is_odd
+class Average(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.shadow, self.count = [p.detach().clone() for p in model.parameters()], torch.tensor(0)
 
-    annealer.is_odd = False
-    return annealer
-
-
-def scaled_by(annealer):
-    return lambda model, batch: F.cross_entropy(model(batch[0]) * annealer(), batch[1])
+    def update(self, model):
+        self.count += 1
+        for mine, now in zip(self.shadow, model.parameters(), strict=True):
+            mine.lerp_(now.detach(), 1 / int(self.count))
 
 
-@pytest.mark.parametrize(
-    ("make", "options"),
-    [
-        (Annealer, {}),
-        (Annealer, {"capture": True}),
-        (in_a_closure, {}),
-        (in_a_global, {}),
-        (in_a_class, {}),
-        (in_turns, {}),
-        (Slotted, {}),
-        (lambda: in_a([0]), {}),
-        (lambda: in_a({0: 0}), {}),
-    ],
-)
-def test_so_does_one_that_the_loss_holds(make, options):
-    weights = on_all(2, lambda w: train(Trial(scaled_by(make()), options=options).trainer(w), 2))
-    assert_close(weights, Trial(scaled_by(make())).plain())
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3).double())
+        self.register_buffer("window", torch.ones(3).expand(2, -1))
+
+    def forward(self, model, batch):
+        logits = model(batch[0]) - self.centre.clone()
+        self.centre += 0.3 * logits.detach().mean(0)
+        return instep.Mean(nn.functional.cross_entropy(logits, batch[1]), len(logits))
 
 
-def centred(logits, kept):
-    result, kept.value = logits - kept.value, 0.9 * kept.value + 0.1 * logits.detach().mean(0)
-    return result
+def test_a_named_module_has_its_plain_tensors_and_a_loss_its_buffers():
+    def work(world, folder, steps, _):
+        average, loss = Average(model := mlp()), Centring()
+        options = {"state": {"average": average}, "buffers": {"*centre": "mean"}}
+        trainer = trainer_for(world, model, folder, loss_fn=loss, **options)
+        go(trainer, steps, partial(average.update, model))
+        return dict(enumerate([*average.shadow, loss.centre]))
+
+    assert_resumes(work)
 
 
-def centred_in_place(logits, kept):
-    result = logits - torch.as_tensor(kept.value).clone()
-    kept.value[...] += 0.1 * logits.detach().mean(0).numpy()
-    return result
+def test_each_worker_gets_its_own_attributes_back():
+    def work(world, steps):
+        (tally := nn.Module()).total = torch.zeros(())
+        trainer = trainer_for(world, mlp(), "run", state={"tally": tally})
+        go(trainer, steps, lambda: tally.total.add_(1 + world.rank))
+        return tally.total.item()
+
+    assert (on_all(2, work, 2), on_all(2, work, 5)) == ([2, 4], [5, 10])
 
 
-def scaled_by_an_average(logits, kept):
-    size = logits.abs().mean().item()
-    kept.value = size if kept.value is None else 0.9 * kept.value + 0.1 * size
-    return logits / kept.value
+def with_heads(world, folder, steps, is_reversed, is_named=True):
+    model, heads = mlp(), nn.Sequential(*(nn.Linear(3, 3, bias=False).double() for _ in "ab"))
+    listed = list(heads.parameters())[:: -1 if is_reversed else 1]
+    optimizer = torch.optim.Adam([*model.parameters(), *listed], 0.01)
+
+    def loss_fn(model, batch):
+        return cross_entropy(lambda x: heads(model(x)), batch)
+
+    state = {"heads": heads} if is_named else {}
+    go(trainer_for(world, model, folder, optimizer, loss_fn, state=state), steps)
+    return heads.state_dict()
 
 
-def scaled_as_the_first(logits, kept):
-    kept.value = kept.value or logits.abs().mean().item()
-    return logits / kept.value
+def test_parameters_outside_the_model_go_back_by_name_or_are_refused_in_another_order():
+    assert_resumes(with_heads)
+    on_all(2, with_heads, "run", 2, False, False)
+    assert "another order than it did" in error_on(2, with_heads, "run", 4, True, False)
+    message = error_on(2, lambda world: with_heads(world, None, 1, world.rank))
+    assert "another order on some workers" in message
 
 
-def against_a_bank(logits, kept):
-    result = logits - kept.value[0]
-    kept.value[0] += logits.detach().mean(0)
-    return result
-
-
-def against_a_queue(logits, kept):
-    result = logits - torch.cat([*kept.value, torch.zeros(1, 3)]).mean(0)
-    kept.value.append(logits.detach())
-    return result
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
 
 
 @pytest.mark.parametrize(
-    ("function", "make"),
-    [
-        (centred, lambda: torch.zeros(3)),
-        (centred_in_place, lambda: np.zeros(3)),
-        (scaled_by_an_average, lambda: None),
-        (scaled_as_the_first, lambda: None),
-        (against_a_bank, lambda: torch.zeros(400_000, 3)),
-        (against_a_queue, list),
-        (against_a_queue, lambda: deque(maxlen=2)),
-        (lambda logits, kept: logits * next(kept.value), lambda: itertools.count(1)),
-    ],
+    "change", [lambda m: m.__setitem__(1, Swish()), lambda m: m.append(nn.Tanh())]
 )
-def test_anything_else_that_the_loss_remembers_is_named(function, make):
-    kept = SimpleNamespace(value=make())
-    trial = Trial(lambda model, batch: F.cross_entropy(function(model(batch[0]), kept), batch[1]))
-    assert "reads SimpleNamespace.value" in trial.stop(2)
+def test_other_layers_are_refused_unless_they_are_meant(change):
+    def work(world, steps, override=()):
+        model = mlp()
+        if steps > 2:
+            change(model)
+        return go(trainer_for(world, model, "run", override=override), steps).steps
+
+    on_all(1, work, 2)
+    assert 'override=["layers"]' in error_on(1, work, 4)
+    assert on_all(1, work, 4, "layers") == [4]
 
 
-def test_the_checks_add_nothing_to_the_totals_that_a_loss_keeps():
+def test_a_model_whose_structure_the_loop_has_changed_is_named():
+    def work(world, steps):
+        trainer = trainer_for(world, model := mlp(), "run")
+        go(trainer, steps, lambda: prune.l1_unstructured(model[0], "weight", 0.1))
+
+    on_all(1, work, 1)
+    assert "it lacks 0.weight" in error_on(1, work, 2)
+
+
+def cosine(length, optimizer):
+    return lr_scheduler.LambdaLR(optimizer, lambda step: math.cos(step / length))
+
+
+@pytest.mark.parametrize("other", [partial(cosine, 20), partial(lr_scheduler.StepLR, step_size=9)])
+def test_another_function_or_class_of_schedule_is_refused_unless_it_is_meant(other):
+    def work(world, folder, make, steps, override=()):
+        scheduler = make(optimizer := adamw(model := mlp()))
+        options = {"state": {"schedule": scheduler}, "override": override}
+        go(trainer_for(world, model, folder, optimizer, **options), steps, scheduler.step)
+        return optimizer.param_groups[0]["lr"]
+
+    for steps in (2, 3):
+        on_all(1, work, "run", partial(cosine, 6), steps)
+    assert 'override=["schedule"]' in error_on(1, work, "run", other, 5)
+    assert on_all(1, work, "run", other, 5, "schedule") == on_all(1, work, None, other, 5)
+
+
+@pytest.mark.parametrize("kind", ["plateau", "average"])
+def test_what_is_rarely_updated_or_held_in_a_dict_must_be_in_state_too(kind):
     def work(world):
-        labels, kept = [], {"rows": 0, "inputs": 0, "classes": torch.zeros(3)}
+        optimizer = sgd(model := mlp())
+        held = {"plateau": lr_scheduler.ReduceLROnPlateau(optimizer)}
+        held["average"] = swa_utils.AveragedModel(model)
+        trainer = trainer_for(world, model, "run", optimizer)
+        for epoch in trainer.epochs(1):
+            for batch in epoch:
+                trainer.step(batch)
+            held[kind].step(1.0) if kind == "plateau" else held[kind].update_parameters(model)
 
-        def loss_fn(model, batch):
-            labels.extend(batch[1].tolist())
-            kept["rows"] += len(batch[1])
-            kept["inputs"] = kept["inputs"] + batch[0].sum()
-            kept["classes"] += batch[1].bincount(minlength=3)
-            return F.cross_entropy(F.dropout(model(batch[0])), batch[1])
-
-        train(Trial(loss_fn, data=points(36)).trainer(world), 25)  # Past the second check.
-        return torch.tensor([len(labels), kept["rows"], kept["inputs"], *kept["classes"]])
-
-    x, y = points(36).tensors
-    expected = 25 * torch.tensor([36, 36, x.sum(), *y.bincount()])
-    torch.testing.assert_close(sum(on_all(2, work)), expected)
+    assert "is not in `state`" in error_on(1, work)
 
 
-def test_a_count_that_starts_behind_a_flag_cannot_go_back_and_is_named():
-    def starting(layer, x):
-        if not layer.is_ready:
-            layer.temperature, layer.is_ready = 2.0, True
-        return cooling(layer, x)
+@pytest.mark.parametrize("going", [{"rewind_to": 2}, {"start_from": "run"}], ids=str)
+def test_a_refused_rewind_or_fork_has_not_acted(going):
+    def work(world, folder, data=None, **options):
+        return go(trainer_for(world, mlp(), folder, data=data, **options), 4).steps
 
-    make = with_layer(starting, temperature=1.0, is_ready=False)
-    assert "reads Layer.temperature" in Trial(make_model=make).stop(2)
-
-
-def test_the_checks_do_not_set_off_what_the_script_does_at_a_late_count():
-    def work(world):
-        calls = 0
-
-        def loss_fn(model, batch):
-            nonlocal calls
-            if (calls := calls + 1) > 1000:
-                Path("final.pt").touch()
-            return cross_entropy(model, batch)
-
-        train(Trial(loss_fn).trainer(world))
-        return Path("final.pt").exists()
-
-    assert on_all(2, work) == [False, False]
-
-
-def test_a_sharded_models_loss_may_count_and_log_on_one_worker():
-    def work(world):
-        annealer, log = Annealer(), {"calls": 0}
-
-        def loss_fn(model, batch):
-            log["calls"] += world.rank
-            return scaled_by(annealer)(model, batch)
-
-        trainer = Trial(loss_fn, lambda: instep.shard(world, mlp(), units=[nn.Linear])).trainer(
-            world
-        )
-        return {name: each.full_tensor() for name, each in train(trainer, 2).items()}
-
-    assert_close(on_all(2, work), Trial(scaled_by(Annealer())).plain())
-
-
-def test_a_noisy_loss_may_keep_a_log():
-    def work(world):
-        seen, numbers, total = [], itertools.count(), 0
-
-        def loss_fn(model, batch):
-            nonlocal total
-            loss = F.cross_entropy(F.dropout(logits := model(batch[0])), batch[1])
-            seen.append((next(numbers), loss.item()))
-            total = total + logits.detach().sum(0)
-            return loss
-
-        return train(Trial(loss_fn).trainer(world))
-
-    assert_close(on_all(2, work), on_all(1, work)[0])
-
-
-def counting_samples(layer, x):
-    layer.seen += len(x)
-    return x * (1 + layer.seen / 100)
-
-
-def averaging(layer, x):
-    scaled, layer.seen = x / layer.seen, 0.9 * layer.seen + 0.1 * x.abs().mean().item()
-    return scaled
-
-
-@pytest.mark.parametrize("function", [counting_samples, averaging])
-def test_a_number_that_depends_on_the_samples_is_named(function):
-    assert "reads Layer.seen" in Trial(make_model=with_layer(function, seen=1)).stop(2)
-
-
-def test_so_is_a_count_that_micro_batches_later_move_in_different_ways():
-    def skipping(layer, x):
-        layer.calls += 1 if layer.calls < 4 else int(x[0, 0] > 0)
-        return x * (1 + layer.calls / 100)
-
-    trial = Trial(make_model=with_layer(skipping, calls=0))
-    assert "reads Layer.calls" in error_on(2, lambda world: train(trial.trainer(world), 3))
-
-
-@pytest.mark.parametrize("call", ["evaluate", "predict"])
-def test_so_is_one_that_an_evaluation_moves(call):
-    def work(world):
-        train(trainer := Trial(make_model=with_layer(warming_up, calls=0)).trainer(world))
-        getattr(trainer, call)(lambda m, b: {"top": m(b[0]).amax(1)}, instep.Loader(points(36), 12))
-
-    assert f"reads Layer.calls, which {call}" in error_on(2, work)
-
-
-def test_numbers_that_the_loss_does_not_read_are_left_alone():
-    def metering(layer, x):
-        layer.seen += len(x)
-        return x
-
-    def work(world):
-        make = lambda: nn.Sequential(Layer(metering, seen=0), mlp())  # noqa: E731
-        train(trainer := Trial(cross_entropy, make).trainer(world), 2)
-        return trainer.model[0].seen
-
-    assert sum(on_all(2, work)) == 60
+    on_all(1, lambda world: work(world, "run", checkpoint_every=2))
+    before, folder = contents("run"), "fork" if "start_from" in going else "run"
+    other = torch.utils.data.TensorDataset(*(each.flip(0) for each in points(16).tensors))
+    assert "other data" in error_on(1, lambda world: work(world, folder, other, **going))
+    assert contents("run") == before and not contents("fork").keys() & {"run.json"}

@@ -1,0 +1,328 @@
+"""Bare losses that read what their own passes have changed."""
+
+import itertools
+from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import instep
+from tests.processes import error_on, on_all
+from tests.reference import assert_close, cross_entropy, mlp, points, train
+from tests.trainer.test_module_state import Layer
+from tests.trials import Trial
+
+pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
+
+
+def warming_up(layer, x):
+    layer.calls += 1
+    return x * (1 + layer.calls / 100)
+
+
+def cooling(layer, x):
+    layer.temperature *= 0.9
+    return x / layer.temperature
+
+
+def switching_on(layer, x):
+    layer.calls += 1
+    return x * 2 if layer.calls > 3 else x
+
+
+def reversing_gradients(layer, x):
+    layer.calls += 1
+    y = layer.linear(x)
+    return y.detach() + (y - y.detach()) * -layer.calls / 10
+
+
+def with_layer(function, **attributes):
+    def make():
+        torch.manual_seed(0)
+        layer = Layer(function, linear=nn.Linear(6, 6).double(), **attributes)
+        return nn.Sequential(layer, nn.Linear(6, 3).double())
+
+    return make
+
+
+@pytest.mark.parametrize(("workers", "micro_batch"), [(2, 4), (1, 4), (3, None), (3, 6)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_layer(warming_up, calls=0),
+        with_layer(warming_up, calls=0, buffers={"unused": torch.ones(2)}),
+        with_layer(cooling, temperature=2.0),
+        with_layer(switching_on, calls=0),
+        with_layer(reversing_gradients, calls=0),
+    ],
+    ids=["a count", "beside a buffer", "a decay", "a threshold", "in the gradient alone"],
+)
+def test_a_count_of_calls_moves_once_a_step(make, workers, micro_batch):
+    # The last batch is too small to split.
+    Trial(make_model=make, data=points(25), micro_batch=micro_batch).assert_right(workers)
+
+
+class Annealer:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return min(1, self.calls / 10)
+
+
+def in_a_closure():
+    calls = 0
+
+    def annealer():
+        nonlocal calls
+        calls += 1
+        return min(1, calls / 10)
+
+    return annealer
+
+
+def in_a_global():
+    def annealer():
+        global CALLS
+        CALLS += 1
+        return min(1, CALLS / 10)
+
+    annealer.__globals__["CALLS"] = 0
+    return annealer
+
+
+def in_a(container):
+    def annealer():
+        container[0] += 1
+        return min(1, container[0] / 10)
+
+    return annealer
+
+
+class Slotted(Annealer):
+    __slots__ = ("calls",)
+
+
+def in_a_class():
+    class Shared:
+        calls = 0
+
+        def __call__(self):
+            Shared.calls += 1
+            return min(1, Shared.calls / 10)
+
+    return Shared()
+
+
+def in_turns():
+    def annealer():
+        annealer.is_odd = not annealer.is_odd
+        return 1 + annealer.is_odd
+
+    annealer.is_odd = False
+    return annealer
+
+
+def scaled_by(annealer):
+    return lambda model, batch: F.cross_entropy(model(batch[0]) * annealer(), batch[1])
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (Annealer, {}),
+        (Annealer, {"capture": True}),
+        (in_a_closure, {}),
+        (in_a_global, {}),
+        (in_a_class, {}),
+        (in_turns, {}),
+        (Slotted, {}),
+        (lambda: in_a([0]), {}),
+        (lambda: in_a({0: 0}), {}),
+    ],
+)
+def test_so_does_one_that_the_loss_holds(make, options):
+    weights = on_all(2, lambda w: train(Trial(scaled_by(make()), options=options).trainer(w), 2))
+    assert_close(weights, Trial(scaled_by(make())).plain())
+
+
+def centred(logits, kept):
+    result, kept.value = logits - kept.value, 0.9 * kept.value + 0.1 * logits.detach().mean(0)
+    return result
+
+
+def centred_in_place(logits, kept):
+    result = logits - torch.as_tensor(kept.value).clone()
+    kept.value[...] += 0.1 * logits.detach().mean(0).numpy()
+    return result
+
+
+def scaled_by_an_average(logits, kept):
+    size = logits.abs().mean().item()
+    kept.value = size if kept.value is None else 0.9 * kept.value + 0.1 * size
+    return logits / kept.value
+
+
+def scaled_as_the_first(logits, kept):
+    kept.value = kept.value or logits.abs().mean().item()
+    return logits / kept.value
+
+
+def against_a_bank(logits, kept):
+    result = logits - kept.value[0]
+    kept.value[0] += logits.detach().mean(0)
+    return result
+
+
+def against_a_queue(logits, kept):
+    result = logits - torch.cat([*kept.value, torch.zeros(1, 3)]).mean(0)
+    kept.value.append(logits.detach())
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "make"),
+    [
+        (centred, lambda: torch.zeros(3)),
+        (centred_in_place, lambda: np.zeros(3)),
+        (scaled_by_an_average, lambda: None),
+        (scaled_as_the_first, lambda: None),
+        (against_a_bank, lambda: torch.zeros(400_000, 3)),
+        (against_a_queue, list),
+        (against_a_queue, lambda: deque(maxlen=2)),
+        (lambda logits, kept: logits * next(kept.value), lambda: itertools.count(1)),
+    ],
+)
+def test_anything_else_that_the_loss_remembers_is_named(function, make):
+    kept = SimpleNamespace(value=make())
+    trial = Trial(lambda model, batch: F.cross_entropy(function(model(batch[0]), kept), batch[1]))
+    assert "reads SimpleNamespace.value" in trial.stop(2)
+
+
+def test_the_checks_add_nothing_to_the_totals_that_a_loss_keeps():
+    def work(world):
+        labels, kept = [], {"rows": 0, "inputs": 0, "classes": torch.zeros(3)}
+
+        def loss_fn(model, batch):
+            labels.extend(batch[1].tolist())
+            kept["rows"] += len(batch[1])
+            kept["inputs"] = kept["inputs"] + batch[0].sum()
+            kept["classes"] += batch[1].bincount(minlength=3)
+            return F.cross_entropy(F.dropout(model(batch[0])), batch[1])
+
+        train(Trial(loss_fn, data=points(36)).trainer(world), 25)  # Past the second check.
+        return torch.tensor([len(labels), kept["rows"], kept["inputs"], *kept["classes"]])
+
+    x, y = points(36).tensors
+    expected = 25 * torch.tensor([36, 36, x.sum(), *y.bincount()])
+    torch.testing.assert_close(sum(on_all(2, work)), expected)
+
+
+def test_a_count_that_starts_behind_a_flag_cannot_go_back_and_is_named():
+    def starting(layer, x):
+        if not layer.is_ready:
+            layer.temperature, layer.is_ready = 2.0, True
+        return cooling(layer, x)
+
+    make = with_layer(starting, temperature=1.0, is_ready=False)
+    assert "reads Layer.temperature" in Trial(make_model=make).stop(2)
+
+
+def test_the_checks_do_not_set_off_what_the_script_does_at_a_late_count():
+    def work(world):
+        calls = 0
+
+        def loss_fn(model, batch):
+            nonlocal calls
+            if (calls := calls + 1) > 1000:
+                Path("final.pt").touch()
+            return cross_entropy(model, batch)
+
+        train(Trial(loss_fn).trainer(world))
+        return Path("final.pt").exists()
+
+    assert on_all(2, work) == [False, False]
+
+
+def test_a_sharded_models_loss_may_count_and_log_on_one_worker():
+    def work(world):
+        annealer, log = Annealer(), {"calls": 0}
+
+        def loss_fn(model, batch):
+            log["calls"] += world.rank
+            return scaled_by(annealer)(model, batch)
+
+        trainer = Trial(loss_fn, lambda: instep.shard(world, mlp(), units=[nn.Linear])).trainer(
+            world
+        )
+        return {name: each.full_tensor() for name, each in train(trainer, 2).items()}
+
+    assert_close(on_all(2, work), Trial(scaled_by(Annealer())).plain())
+
+
+def test_a_noisy_loss_may_keep_a_log():
+    def work(world):
+        seen, numbers, total = [], itertools.count(), 0
+
+        def loss_fn(model, batch):
+            nonlocal total
+            loss = F.cross_entropy(F.dropout(logits := model(batch[0])), batch[1])
+            seen.append((next(numbers), loss.item()))
+            total = total + logits.detach().sum(0)
+            return loss
+
+        return train(Trial(loss_fn).trainer(world))
+
+    assert_close(on_all(2, work), on_all(1, work)[0])
+
+
+def counting_samples(layer, x):
+    layer.seen += len(x)
+    return x * (1 + layer.seen / 100)
+
+
+def averaging(layer, x):
+    scaled, layer.seen = x / layer.seen, 0.9 * layer.seen + 0.1 * x.abs().mean().item()
+    return scaled
+
+
+@pytest.mark.parametrize("function", [counting_samples, averaging])
+def test_a_number_that_depends_on_the_samples_is_named(function):
+    assert "reads Layer.seen" in Trial(make_model=with_layer(function, seen=1)).stop(2)
+
+
+def test_so_is_a_count_that_micro_batches_later_move_in_different_ways():
+    def skipping(layer, x):
+        layer.calls += 1 if layer.calls < 4 else int(x[0, 0] > 0)
+        return x * (1 + layer.calls / 100)
+
+    trial = Trial(make_model=with_layer(skipping, calls=0))
+    assert "reads Layer.calls" in error_on(2, lambda world: train(trial.trainer(world), 3))
+
+
+@pytest.mark.parametrize("call", ["evaluate", "predict"])
+def test_so_is_one_that_an_evaluation_moves(call):
+    def work(world):
+        train(trainer := Trial(make_model=with_layer(warming_up, calls=0)).trainer(world))
+        getattr(trainer, call)(lambda m, b: {"top": m(b[0]).amax(1)}, instep.Loader(points(36), 12))
+
+    assert f"reads Layer.calls, which {call}" in error_on(2, work)
+
+
+def test_numbers_that_the_loss_does_not_read_are_left_alone():
+    def metering(layer, x):
+        layer.seen += len(x)
+        return x
+
+    def work(world):
+        make = lambda: nn.Sequential(Layer(metering, seen=0), mlp())  # noqa: E731
+        train(trainer := Trial(cross_entropy, make).trainer(world), 2)
+        return trainer.model[0].seen
+
+    assert sum(on_all(2, work)) == 60
