@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import Subset, TensorDataset
 
 import instep
 from tests.processes import error_on, on_all
@@ -326,3 +327,145 @@ def test_numbers_that_the_loss_does_not_read_are_left_alone():
         return trainer.model[0].seen
 
     assert sum(on_all(2, work)) == 60
+
+
+def with_an_outlier(row):
+    x, y = points(96).tensors
+    x[row] *= 50
+    return TensorDataset(x, y)
+
+
+def under_a_float(x, kept):
+    kept.value = max(kept.value, x.abs().max().item())
+    return x / kept.value
+
+
+def under_the_last_float(x, kept):
+    result, kept.value = x / kept.value, max(kept.value, x.abs().max().item())
+    return result
+
+
+def under_a_tensor(x, kept):
+    kept.value = torch.maximum(kept.value, x.abs().max())
+    return x / kept.value
+
+
+def under_a_tensor_in_place(x, kept):
+    return x / kept.value.clamp_(min=x.abs().max())
+
+
+@pytest.mark.thinned(3)
+@pytest.mark.parametrize(("workers", "row"), [(2, 9), (1, 93), (3, 89), (2, 21)])
+@pytest.mark.parametrize("in_a_layer", [False, True])
+@pytest.mark.parametrize(
+    ("function", "make"),
+    [
+        (under_a_float, lambda: 10.0),
+        (under_the_last_float, lambda: 10.0),
+        (under_a_tensor, lambda: torch.tensor(10.0).double()),
+        (under_a_tensor_in_place, lambda: torch.tensor(10.0).double()),
+    ],
+)
+def test_a_running_maximum_stops_the_step_that_first_moves_it(
+    function, make, in_a_layer, workers, row
+):
+    def work(world):
+        kept = SimpleNamespace(value=make())
+        layer = Layer(lambda own, x: function(x, own if in_a_layer else kept), value=make())
+        trial = Trial(make_model=lambda: nn.Sequential(layer, mlp()), data=with_an_outlier(row))
+        with pytest.raises(instep.UsageError, match=r"reads \w+\.value"):
+            train(trainer := trial.trainer(world))
+        return trainer.steps
+
+    assert on_all(workers, work) == [row // 12] * workers
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_float_from_the_first_samples_is_named_on_any_number_of_workers(workers):
+    kept = SimpleNamespace(value=None)
+    trial = Trial(lambda m, b: F.cross_entropy(scaled_as_the_first(m(b[0]), kept), b[1]))
+    assert "reads SimpleNamespace.value" in trial.stop(workers)
+
+
+def test_running_class_counts_are_named_though_the_parts_add_up():
+    counts = torch.zeros(3)
+
+    def loss_fn(model, batch):
+        counts.add_(batch[1].bincount(minlength=3))
+        # Only a whole step's labels reach the bound.
+        return F.cross_entropy(model(batch[0]) + (counts - 4).clamp(min=0), batch[1])
+
+    data = TensorDataset(points(36).tensors[0], torch.arange(36) % 3)
+    assert "reads counts" in Trial(loss_fn, data=data, batch=36, micro_batch=3).stop(2)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_loss_that_steps_the_rate_is_told_to_do_so_in_the_loop(by_hand):
+    def work(world):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+
+        def loss_fn(model, batch):
+            if by_hand:
+                optimizer.param_groups[0]["lr"] *= 0.99
+            else:
+                scheduler.step()
+            return cross_entropy(model, batch)
+
+        trial = Trial(loss_fn, lambda: model, make_optimizer=lambda _: optimizer)
+        with pytest.raises(instep.UsageError, match="in the loop"):
+            train(trainer := trial.trainer(world))
+        return trainer.steps, optimizer.param_groups[0]["lr"]
+
+    assert on_all(2, work) == [(0, 0.1)] * 2
+
+
+def growing_a_table(layer, x):
+    rows = 2 + int(x.abs().max())
+    if layer.table is None or len(layer.table) < rows:
+        layer.table = torch.arange(rows).double().cos()
+    return x * layer.table[1]
+
+
+def keeping_a_mask_by_shape(layer, x):
+    if layer.shape != x.shape:
+        layer.shape, layer.mask = x.shape, torch.full_like(x, 0.5)
+    return x * layer.mask
+
+
+def noting_the_largest(layer, x):
+    layer.largest = max(layer.largest, x.abs().max().item())
+    return x
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"function": growing_a_table, "table": None},
+        {"function": keeping_a_mask_by_shape, "shape": None, "mask": None},
+        {"function": noting_the_largest, "largest": 10.0},
+    ],
+    ids=lambda each: each["function"].__name__,
+)
+def test_a_cache_or_a_record_may_change_late(attributes):
+    data = Subset(with_an_outlier(70), range(91))
+    make = lambda: nn.Sequential(Layer(**attributes), mlp())  # noqa: E731
+    Trial(make_model=make, data=data).assert_right(2)
+
+
+def test_a_step_that_runs_again_counts_once_in_what_the_loss_keeps():
+    def work(world):
+        kept = {"rows": 0, "outliers": 0, "their size": 0.0}
+
+        def loss_fn(model, batch):
+            kept["rows"] += len(batch[1])
+            for size in (each for each in batch[0].abs().amax(1).tolist() if each > 10):
+                kept["outliers"] += 1
+                kept["their size"] += size
+            return cross_entropy(model, batch)
+
+        train(Trial(loss_fn, data=with_an_outlier(71)).trainer(world), 3)
+        return torch.tensor(list(kept.values()), dtype=torch.float64)
+
+    size = with_an_outlier(71)[71][0].abs().max()
+    torch.testing.assert_close(sum(on_all(2, work)), 3 * torch.tensor([96, 1, size]).double())

@@ -3,6 +3,9 @@
 The engine needs a `Mean` or a `Sum`. So each micro-batch's count is read from the loss's graph, and
 that reading is checked on parts of a batch: before the first update, whenever the loss takes a new
 form, and at doubling gaps. Where no reading fits, the training stops.
+
+A *stated* loss is a `Mean` or a `Sum`, and any other is *bare*. A *reading* is the rule that gives
+a bare loss's count, and its *form* is the pattern of the terms in its graph.
 """
 
 import math
@@ -30,11 +33,11 @@ from instep.tensors import nested
 from instep.tracebacks import line_of
 from instep.trainer.handles import Batch
 from instep.trainer.losses import graph
-from instep.trainer.losses.counters import Counters, state_of
+from instep.trainer.losses.counters import Counters
 from instep.trainer.losses.known import KnownLoss, Unchecked
-from instep.trainer.losses.places import Place, SavedPlaces
 from instep.trainer.losses.reading import Observed, Reading, likeliest
 from instep.trainer.losses.samples import samples_of
+from instep.trainer.losses.script_state import ScriptState
 from instep.trainer.losses.splitting import FAILS, OTHER_COUNT, Splitter, Verdict
 
 _EARLY_STEPS, _FIRST_GAP, _LONGEST_GAP = 4, 64, 4096
@@ -50,23 +53,25 @@ _SMALL = 1 << 18
 class _Checked:
     """One loss function, for one choice of optimizers."""
 
-    #: It holds over a resume, since a reading's unit decides exact mode's bits.
+    #: The key of its readings in a checkpoint. A reading's unit decides exact mode's bits.
     name: str
     choice: Choice
     known: KnownLoss
-    #: Until its first pass has ended, the script's state as it was before that.
-    earlier: SavedPlaces | None
-    #: What each call adds to, such as a list of losses.
-    totals: Sequence[Place] = ()
+    state: ScriptState
     due_at: int = 0
     gap: int = _FIRST_GAP
-    #: While every check has been blind, so many more are made at the next loss that is not 0.
+    #: Checks left to try, each at the next loss that is not 0, while all have been inconclusive.
     doubts: int = 4
     #: For a reading and a form that it does not fit, the reading that does.
     instead: dict[Any, Reading | None] = field(default_factory=dict)
     changes_its_batch: bool | None = None
     #: For a model that the script has compiled, a backend that leaves the loss's count readable.
     backend: Any = None
+
+    @property
+    def is_watched(self) -> bool:
+        """A stated loss is taken at its word."""
+        return self.known.reading is not None and self.known.is_watched
 
     def compiling(self) -> AbstractContextManager[Any]:
         if self.backend is None:
@@ -82,55 +87,76 @@ class BareLosses(Hook):
         self._functions: dict[Any, _Checked] = {}
         self._restored: dict[str, list[tuple[Any, ...]]] = {}
         self._with_rows: Sequence[MicroBatch] = ()
-        self._running = KnownLoss([])
+        self._running: _Checked | None = None
+        self._has_moved = False
         self.counters = Counters(self._group)
         engine.parts.hooks += [self, self.counters]
 
     def backward(self, loss_fn: LossFunction, batch: Batch, optimizer: Chosen) -> torch.Tensor:
+        """`Engine.backward`, for a loss that may be bare. It may check it, and repeat the pass."""
         engine, local = self._engine, batch.local
         if isinstance(loss_fn, GlobalLoss):
             return engine.backward(loss_fn, local, optimizer=optimizer)
         if local.global_micro_batches == 1:  # A step that is not split is right as it is.
-            return engine.backward(Interpreted(loss_fn, _by_samples), local, optimizer=optimizer)
+            return engine.backward(Interpreted(loss_fn, _left_bare), local, optimizer=optimizer)
         key = identity_of(loss_fn), engine.parts.optimizers.choose(optimizer)
         this = self._functions.get(key) or self._begin_checking(key, loss_fn)
-        known = self._running = this.known
         if local.micro_batches and local.micro_batches[0].rows:
             self._with_rows = local.micro_batches
-        known.is_doubted = this.doubts > 0
-        if known.reading and engine.parts.position.age + 1 >= this.due_at:
+        this.known.is_doubted = this.doubts > 0
+        if this.is_watched:
+            this.state.begin_pass()
+        if this.known.reading and self._is_due(this):
             self._check(this, loss_fn, batch, None)
-        # For a form of loss that is not checked yet, `check` below raises `Repeat` after the
-        # reduction. The form is then checked, and the pass run again with its reading.
-        left: list[Reading | None] = []
+        self._running, loss = this, None
+        try:
+            return (loss := self._until_settled(this, loss_fn, batch, optimizer))
+        finally:
+            self._running = None
+            this.state.end_step(has_succeeded=loss is not None)
+
+    def _until_settled(
+        self, this: _Checked, loss_fn: LossFunction, batch: Batch, optimizer: Chosen
+    ) -> torch.Tensor:
+        """For what is not checked yet, `check` raises `Repeat` after the reduction."""
+        engine, known, local = self._engine, this.known, batch.local
+        failed_readings: list[Reading | None] = []
         is_early = engine.parts.position.age < _EARLY_STEPS  # Most repeats are there.
         while True:
             spare, versions = _spare(local, this.changes_its_batch), _versions(local, this)
             numbers = SavedNumbers(engine.parts.modules.modules() if is_early else ())
-            totals = SavedPlaces(this.totals) if is_early else None
             try:
                 with this.compiling():
                     return engine.backward(known.interpreted(loss_fn), local, optimizer=optimizer)
             except Repeat as repeat:
                 numbers.restore()
-                if totals:
-                    totals.restore()
-                self._settle(this, loss_fn, batch, repeat.args[0], left)
+                self._settle(this, loss_fn, batch, repeat.args[0], failed_readings)
             finally:
-                known.unchecked = this.earlier = None
+                known.unchecked = None
                 if versions is not None:
                     this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
 
     def end_micro_batches(self) -> Sequence[int]:
-        return (self._running.unchecked is None,)
+        this = self._running
+        self._has_moved = this is not None and this.is_watched and this.state.has_moved()
+        return (self._has_moved or bool(this and this.known.unchecked),)
 
     def check(self, equal: bool) -> None:
-        mine = self._running.unchecked
-        if mine is None and equal:
+        this = self._running
+        if this is None or (equal and not self._has_moved and not this.known.unchecked):
             return
-        if new := self._group.combine("checking the loss", mine, lambda a, b: a or b):
+        mine = this.known.unchecked, self._has_moved
+        new, has_moved = self._group.combine(
+            "checking the loss", mine, lambda a, b: (a[0] or b[0], a[1] or b[1])
+        )
+        if new or has_moved:
+            this.state.hold()
+            this.state.is_due |= has_moved
             raise Repeat(new)
+
+    def _is_due(self, this: _Checked) -> bool:
+        return self._engine.parts.position.age + 1 >= this.due_at
 
     def _begin_checking(self, key: Any, loss_fn: LossFunction) -> _Checked:
         identity, choice = key
@@ -139,37 +165,44 @@ class BareLosses(Hook):
             f"{getattr(identity, 'co_qualname', None) or identity.__qualname__} {code:x} {choice}"
         )
         known = KnownLoss([Reading(*each) for each in self._restored.pop(name, ())])
-        earlier = state_of(self._engine.parts.modules, loss_fn)
-        self._functions[key] = _Checked(name, choice, known, earlier)
+        state = ScriptState(self._engine.parts, loss_fn)
+        self._functions[key] = _Checked(name, choice, known, state)
         return self._functions[key]
 
     def _settle(
-        self, this: _Checked, loss_fn: LossFunction, batch: Batch, new: Unchecked, left: list[Any]
+        self,
+        this: _Checked,
+        loss_fn: LossFunction,
+        batch: Batch,
+        new: Unchecked | None,
+        failed_readings: list[Reading | None],
     ) -> None:
-        """Find the new form's reading. `left` has those that failed a micro-batch of this step."""
+        """Find the `new` form's reading, and stop if it has failed in this step already."""
         known, before = this.known, this.known.reading
-        if (before, new.form) in this.instead:
+        if new and (before, new.form) in this.instead and not this.state.is_due:
             known.adopt(this.instead[before, new.form])
         else:
             self._check(this, loss_fn, batch, new)
-        if known.reading in left:
+        if known.reading in failed_readings:
             _stop(loss_fn, Verdict(fault=OTHER_COUNT, gap=1))
-        if before and known.reading != before:
+        if new and before and known.reading != before:
             this.instead[before, new.form] = known.reading
-            left.append(before)
+            failed_readings.append(before)
 
     def _check(
         self, this: _Checked, loss_fn: LossFunction, batch: Batch, new: Unchecked | None
     ) -> None:
         parts, known = self._engine.parts, this.known
         suspect = new if known.reading else None
-        verdict, splitter = self._judge(this, loss_fn, batch, suspect)
+        with this.state.checking():
+            verdict, splitter = self._judge(this, loss_fn, batch, suspect)
         if splitter.is_stated and not new:  # The script has been changed since its checkpoint.
             known.checked.clear()
             known.adopt(None)
             return
         if verdict.fault and not splitter.is_stated:
             _stop(loss_fn, verdict)
+        self.counters.watch(this.state.counters)
         seen = splitter.seen or ([new.seen] if new else [])
         if suspect and verdict.reading and _is_hidden(verdict.reading, seen[0], suspect.seen):
             if this.backend or parts.options.compile:
@@ -193,7 +226,7 @@ class BareLosses(Hook):
         known.is_doubted = this.doubts > 0 and suspect is None
         if splitter.has_collectives:  # Nothing more can be learned.
             known.is_watched, this.gap = False, _LONGEST_GAP
-        if suspect is None:
+        if suspect is None and self._is_due(this):
             this.due_at, this.gap = parts.position.age + this.gap, min(2 * this.gap, _LONGEST_GAP)
 
     def _judge(
@@ -204,12 +237,15 @@ class BareLosses(Hook):
         parameters = list(dict.fromkeys(self._engine.parts.optimizers.parameters(this.choice)))
         is_small = sum(each.numel() for each in parameters) <= _SMALL
         most_samples = -(-local.global_samples // local.global_micro_batches)
-        splitter = Splitter(self._engine, loss_fn, _last(parameters))
-        splitter.counters, splitter.earlier = self.counters.saved(), this.earlier
-        splitter.totals = SavedPlaces(this.totals)
+        counters = self.counters.saved()
+        splitter = Splitter(self._engine, loss_fn, _last(parameters), this.state, counters)
         readings, is_shown = known.readings(), not (suspect and suspect.seen.terms)
         wanted = _TELLING_TURNS * (2 if suspect or most_samples <= 2 else 1)
         wanted = 1 if readings and not suspect else wanted
+
+        def first_or_faulty(first: Any, other: Any) -> Any:
+            """Only a worker whose pass has changed a place can see what that does."""
+            return other if this.state.is_due and other[0].fault and not first[0].fault else first
 
         def compare(turn: int, full_size: bool = False) -> Verdict:
             nonlocal is_shown
@@ -221,7 +257,7 @@ class BareLosses(Hook):
             if suspect and not splitter.is_blind:
                 is_shown |= suspect.form in map(known.form, splitter.seen)
             mine = verdict, is_shown, splitter.telling, splitter.is_blind
-            first = self._group.broadcast("checking the loss", mine)
+            first = self._group.combine("checking the loss", mine, first_or_faulty)
             verdict, is_shown, splitter.telling, splitter.is_blind = first
             readings[:0] = filter(None, [verdict.reading])
             return verdict
@@ -237,11 +273,6 @@ class BareLosses(Hook):
         needs_more = is_ranked or not is_shown or (verdict.unknown or "").startswith(FAILS)
         if needs_more and not verdict.fault and not splitter.has_collectives:
             verdict = compare(0, full_size=True)
-        splitter.totals.restore()
-        this.totals = list(splitter.totals.places.values())
-        if this.earlier is not None and not verdict.fault:
-            self.counters.watch(splitter.counters)
-        this.earlier = None
         return verdict._replace(reading=next(iter(readings), None)), splitter
 
     def save(self, snapshot: Snapshot) -> None:
@@ -256,7 +287,8 @@ def _stop(loss_fn: LossFunction, verdict: Verdict) -> NoReturn:
     raise UsageError(f"The loss at {line_of(loss_fn)} {verdict.explanation()}")
 
 
-def _by_samples(micro_batch: MicroBatch, loss: Any) -> Any:
+def _left_bare(micro_batch: MicroBatch, loss: Any) -> Any:
+    """`means.entry` then weighs it by the micro-batch's samples."""
     return loss
 
 

@@ -1,26 +1,34 @@
 """Where a script keeps values from one call of its loss to the next."""
 
+import math
+import operator
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
+from instep import internals
 from instep.base.generators import names_in, objects_in
 from instep.tensors import checksums
 from instep.tracebacks import is_users
 
-_CONTAINERS = (nn.Module, dict, list, tuple, partial, MethodType, SimpleNamespace, Namespace)
+_CONTAINERS: tuple[type, ...] = (nn.Module, LRScheduler, dict, list, tuple, partial, MethodType)
+_CONTAINERS += (SimpleNamespace, Namespace)
 # A longer container holds data.
 _MOST_ITEMS = 64
+_MOST_ELEMENTS = 1 << 20
+
+Address = tuple[int, Any]
 
 
 class Place(NamedTuple):
@@ -32,13 +40,22 @@ class Place(NamedTuple):
     start: Any
 
     @property
-    def address(self) -> tuple[int, Any]:
+    def address(self) -> Address:
         return id(self.holder), self.key
 
+    def getter(self) -> Callable[[], Any]:
+        """It gives None for a place that is gone."""
+        if isinstance(self.holder, dict):
+            return partial(dict.get, self.holder, self.key)
+        is_quick = hasattr(self.holder, "__dict__") and not isinstance(self.holder, list)
+        return partial(getattr, self.holder, self.key, None) if is_quick else self.get
+
     def get(self) -> Any:
-        with suppress(LookupError, AttributeError, ValueError):
+        try:
             is_item = isinstance(self.holder, dict | list)
             return self.holder[self.key] if is_item else getattr(self.holder, self.key)
+        except (LookupError, AttributeError, ValueError):
+            return None
 
     def put(self, value: Any) -> None:
         if isinstance(self.holder, dict | list):
@@ -49,36 +66,91 @@ class Place(NamedTuple):
 
 
 class SavedPlaces:
-    """The values that they have now, and what is in those."""
+    """The values that they have now, and what is in those of up to `most` elements."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self.places = {each.address: each._replace(start=each.get()) for each in places}
-        self._copies = {address: _copy(each.start) for address, each in self.places.items()}
+    def __init__(self, places: Iterable[Place], most: int = _MOST_ELEMENTS) -> None:
+        self.places: dict[Address, Place] = {}
+        self._copies: dict[Address, Any] = {}
+        self._most = most
+        self.save(places)
 
-    def changed(self) -> list[Place]:
-        pairs = zip(self.places.values(), self._copies.values(), strict=True)
-        return [each for each, copy in pairs if _contents(each.get()) != _contents(copy)]
+    def save(self, places: Iterable[Place]) -> None:
+        for each in places:
+            value, address = each.get(), each.address
+            self.places[address] = Place(*each[:3], value)
+            self._copies[address] = _copy(value) if is_small(value, self._most) else value
+
+    def changed(self, among: Iterable[Place] | None = None) -> list[Place]:
+        return [each for each, copy in self._with_copies(among) if _differ(each.get(), copy)]
 
     def restore(self, among: Iterable[Place] | None = None) -> None:
-        addresses = self.places if among is None else (each.address for each in among)
-        for each in filter(None, map(self.places.get, addresses)):
+        for each, copy in self._with_copies(among):
             each.put(each.start)
-            if _contents(each.start) != _contents(copy := self._copies[each.address]):
+            if _differ(each.start, copy):
                 _refill(each.start, copy)
 
+    def _with_copies(self, among: Iterable[Place] | None) -> list[tuple[Place, Any]]:
+        addresses = self.places if among is None else (each.address for each in among)
+        return [(self.places[at], self._copies[at]) for at in addresses if at in self.places]
 
-def places_in(modules: nn.Module, loss_fn: Any, wanted: Callable[[Any], bool]) -> list[Place]:
-    holders = (*modules.modules(), *objects_in(loss_fn, modules, among=_is_the_scripts))
+
+class Stamps:
+    """Tells which places have been assigned or changed in place, quickly enough for each step."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        self._places = list(places)
+        self._getters = [each.getter() for each in self._places]
+        self.renew()
+
+    def renew(self) -> None:
+        self._values = list(map(operator.call, self._getters))
+        self._mutable = {n: v for n, v in enumerate(self._values) if type(v) in _STAMPS}
+        self._stamps = self._of_mutable()
+
+    def moved(self) -> list[Place]:
+        """Since the last `renew`."""
+        flags = list(map(operator.is_not, map(operator.call, self._getters), self._values))
+        if (stamps := self._of_mutable()) != self._stamps:
+            for number, before, now in zip(self._mutable, self._stamps, stamps, strict=True):
+                flags[number] |= before != now
+        return list(compress(self._places, flags))
+
+    def _of_mutable(self) -> list[int]:
+        return [_STAMPS[type(each)](each) for each in self._mutable.values()]
+
+
+_STAMPS: dict[type, Callable[[Any], int]] = {torch.Tensor: internals.version, list: len, deque: len}
+
+
+def places_in(modules: nn.Module, loss_fn: Any, *more: Any) -> list[Place]:
+    """Those in the modules, in the `more` holders, and in what they or the function can reach."""
+    holders = (*modules.modules(), *objects_in(loss_fn, modules, among=_is_the_scripts), *more)
     found = [place for holder in holders for place in _places_of(holder)]
     named = [each.start for each in found if issubclass(type(each.start), type)]
     for kind in filter(_is_own, dict.fromkeys([*named, *map(type, holders)])):
         found += [Place(kind, k, f"{kind.__name__}.{k}", v) for k, v in vars(kind).items()]
-    return list({each.address: each for each in found if wanted(each.start)}.values())
+    values = (each for each in found if not _is_code_or_table(each.start))
+    return list({each.address: each for each in values}.values())
 
 
 def restore(places: Iterable[Place]) -> None:
     for each in places:
         each.put(each.start)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float, bool) or issubclass(type(value), np.number)
+
+
+def is_array(value: Any) -> bool:
+    is_tensor = type(value) is torch.Tensor and checksums.is_plain(value) and not value.is_nested
+    return is_tensor or type(value) is np.ndarray
+
+
+def is_small(value: Any, most: int = _MOST_ELEMENTS) -> bool:
+    if type(value) in (list, deque):
+        return len(value) <= most
+    return is_array(value) and math.prod(value.shape) <= most
 
 
 def _places_of(holder: Any) -> Iterator[Place]:
@@ -103,6 +175,11 @@ def _places_of(holder: Any) -> Iterator[Place]:
             yield Place(holder, name, f"{kind}.{name}", value)
 
 
+def _is_code_or_table(value: Any) -> bool:
+    """A dict's items are places themselves."""
+    return callable(value) or issubclass(type(value), dict | set) or hasattr(type(value), "__get__")
+
+
 def _is_the_scripts(value: Any) -> bool:
     """A library's objects are left alone, and instep's too."""
     if type(value) is FunctionType:
@@ -116,13 +193,17 @@ def _is_own(kind: type) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    return value.copy() if type(value) in (list, deque, np.ndarray) else value
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return first is not second and _contents(first) != _contents(second)
 
 
 def _contents(value: Any) -> Any:
-    return list(map(id, value)) if type(value) in (list, deque) else checksums.of_value(value)
+    if type(value) in (list, deque):
+        return list(map(id, value))
+    return checksums.of_value(value) if is_number(value) or is_small(value) else id(value)
 
 
 def _refill(value: Any, copy: Any) -> None:

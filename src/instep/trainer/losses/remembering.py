@@ -1,60 +1,147 @@
-"""What a pass leaves for the next in no state dict, so that each worker would have its own."""
+"""Finds out whether a loss reads what its own passes change, so that each worker would differ.
+
+A *total* is changed by every call, even on the same samples: a count of calls, a moving average or
+a list of losses. Other places are *set once*: a cache, a flag or a running maximum. What the loss
+does not read is harmless. Of the rest, numbers that move alike on any samples go to `Counters`,
+and all else stops the training.
+"""
 
 import io
-import math
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from instep import internals
-from instep.tensors import checksums
 from instep.trainer.losses.gaps import Result, are_alike, are_apart
-from instep.trainer.losses.places import SavedPlaces, places_in
-
-REMEMBERS = (
-    "reads {}, which its forward pass changes, so each worker would keep its own.\nMake it a "
-    "persistent buffer with a rule in buffers=, or keep it in instep.carried(). For a count of "
-    "steps, use trainer.steps, and read further data in the loop."
+from instep.trainer.losses.places import (
+    Place,
+    SavedPlaces,
+    Stamps,
+    is_array,
+    is_number,
+    is_small,
+    restore,
 )
-_MOST_ELEMENTS = 1 << 20
 
 #: It computes the loss of the same samples each time, with the same draws and buffers.
 Run = Callable[[], Result]
+# Past most warm-ups. The next call is a multiple of most periods.
+_FAR = 55_439
 
 
-def remembered_object(modules: nn.Module, loss_fn: Any, run: Run) -> str | None:
-    """The name of one through which a pass changes the next, such as an average or a queue."""
-    saved = SavedPlaces(places_in(modules, loss_fn, is_small))
-    stamps = [(each, _stamp(each.start)) for each in places_in(modules, loss_fn, _cannot_go_back)]
-    first, changed = run(), saved.changed()
-    lost = [each for each, stamp in stamps if _stamp(each.start) != stamp]
-    if not (changed or lost) or not are_apart(first, run()):
+class Examination:
+    """Making it runs the loss twice. `rewind` then puts back what can go back.
+
+    `earlier` has the places' values from before a pass, and `later` those that the pass changed.
+    """
+
+    def __init__(
+        self, places: list[Place], earlier: SavedPlaces, later: SavedPlaces, whole: Run
+    ) -> None:
+        self._now, self._earlier, self._later = SavedPlaces(places), earlier, later
+        self._whole, places = whole, list(self._now.places.values())
+        large = Stamps(each for each in places if is_array(each.start) and not is_small(each.start))
+        whole()
+        changed = SavedPlaces(self._now.changed())
+        if changed.places:
+            whole()
+        self.totals = changed.changed()
+        once = (later.places | changed.places).keys() - {each.address for each in self.totals}
+        self.set_once = [each for at, each in self._now.places.items() if at in once]
+        # Nothing shows whether an iterator has moved, so each counts as if it had.
+        self._lost = [each for each in large.moved() if each.get() is each.start]
+        self._lost += [each for each in places if _is_iterator(each.start)]
+        # A flag may stand for anything that was done once, and an int or a shape for a cache.
+        values = [each.get() for each in self.set_once]
+        self._has_flag = any(type(each) is bool for each in values)
+        self._stays = [] if all(map(_stands_alone, values)) else self.set_once
+        self._goes_back = self.totals + ([] if self._stays else self.set_once)
+        #: The numbers that the loss reads, and that `Counters` must watch.
+        self.counters: list[Place] = []
+
+    def remembered(self, parts: Sequence[Run]) -> str | None:
+        """The name of a place through which a pass changes the next, other than the `counters`."""
+        return self._among_numbers(parts[0]) or next(
+            filter(None, map(self._among_the_rest, parts)), None
+        )
+
+    def rewind(self, among: Iterable[Place] | None = None) -> None:
+        among = list(self._goes_back if among is None else among)
+        self._now.restore(among)
+        self._earlier.restore([] if self._has_flag else among)
+
+    def _among_numbers(self, part: Run) -> str | None:
+        self.rewind(self.totals)
+        moving = [n._replace(start=n.get()) for n in self.totals if is_number(n.get())]
+        floats = [n._replace(start=n.get()) for n in self._stays if isinstance(n.get(), float)]
+        if not moving and not floats:
+            return None
+
+        def run_from(values: Iterable[Place], run: Run = self._whole) -> tuple[Result, list[Any]]:
+            restore(values)
+            try:
+                return run(), [end if is_number(end := n.get()) else None for n in moving]
+            finally:
+                self.rewind(self.totals)
+                restore(floats)
+
+        def matter(values: Iterable[Place]) -> bool:
+            with suppress(Exception):  # Such a value may be nonsense to the script.
+                return are_apart(first, run_from(values)[0])
+            return False
+
+        first, ends = run_from([])
+        if not are_alike(first, run_from([])[0]):
+            return None
+        if floats and matter(n._replace(start=2 * n.start + 1) for n in floats):
+            self.counters += floats
+        moves = list(zip(moving, ends, run_from([], part)[1], strict=True))
+        for label in dict.fromkeys(each.label for each in moving):
+            these = [move for move in moves if move[0].label == label]
+            following = (n._replace(start=end) for n, end, _ in these)
+            far = (n._replace(start=n.start + (end - n.start) * _FAR) for n, end, _ in these)
+            # Outside a layer, a late count may make the script save a file or exit.
+            if matter(following) or (isinstance(these[0][0].holder, nn.Module) and matter(far)):
+                is_count = all(
+                    end == on_part and n.address in self._earlier.places
+                    for n, end, on_part in these
+                )
+                if not is_count or self._has_flag:
+                    return label
+                self.counters += [n for n, _, _ in these]
         return None
-    saved.restore(changed)
-    suspects = changed if are_alike(first, run()) else lost
-    # A list beside a tensor is more likely a log.
-    return min(suspects, key=lambda s: isinstance(s.start, list)).label if suspects else None
+
+    def _among_the_rest(self, part: Run) -> str | None:
+        """Compares the part's loss as the first of a step, and after other samples."""
+        held = {each.address for each in self.counters}
+        suspects = [each for each in self._goes_back if each.address not in held]
+        if not suspects and not self._lost:
+            return None
+        self.rewind()
+        self._later.restore(suspects)
+        restore(self.counters)
+        self._whole()
+        afterwards = SavedPlaces(suspects)
+
+        def run_after(moved: list[Place]) -> Result:
+            self.rewind()
+            afterwards.restore(moved)
+            restore(self.counters)
+            return part()
+
+        first = run_after([])
+        if not are_apart(first, run_after(suspects)):
+            return None
+        if not are_alike(first, run_after([])):
+            return self._lost[0].label if self._lost else None
+        named = (each for each in suspects if are_apart(first, run_after([each])))
+        return next(named, (suspects + self._lost)[0]).label
 
 
-def is_small(value: Any, most: int = _MOST_ELEMENTS) -> bool:
-    if type(value) in (list, deque):
-        return len(value) <= _MOST_ELEMENTS
-    is_array = _is_tensor(value) or type(value) is np.ndarray
-    return is_array and math.prod(value.shape) <= most
+def _stands_alone(value: Any) -> bool:
+    return isinstance(value, float) or is_array(value)
 
 
-def _cannot_go_back(value: Any) -> bool:
-    is_iterator = issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
-    return is_iterator or (_is_tensor(value) and not is_small(value))
-
-
-def _is_tensor(value: Any) -> bool:
-    return checksums.is_plain(value) and not (isinstance(value, nn.Parameter) or value.is_nested)
-
-
-def _stamp(value: Any) -> Any:
-    """Nothing shows whether an iterator has moved, so each counts as if it had."""
-    return internals.version(value) if _is_tensor(value) else object()
+def _is_iterator(value: Any) -> bool:
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)

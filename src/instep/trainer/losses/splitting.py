@@ -20,11 +20,10 @@ from instep.engine.collectives import OnCollective
 from instep.engine.engine import Engine
 from instep.engine.global_loss import GlobalLoss
 from instep.internals import BatchNorm
-from instep.parallel.buffers import SavedBuffers, SavedNumbers
+from instep.parallel.buffers import SavedBuffers
 from instep.parallel.sharded.exchange import forward_passes
 from instep.tensors import nested, shards
 from instep.trainer.losses import graph, steady
-from instep.trainer.losses.counters import remembered_numbers, state_of
 from instep.trainer.losses.gaps import (
     ROUNDINGS,
     Result,
@@ -36,10 +35,10 @@ from instep.trainer.losses.gaps import (
     norm,
     precision_of,
 )
-from instep.trainer.losses.places import Place, SavedPlaces, restore
+from instep.trainer.losses.places import Place, restore
 from instep.trainer.losses.reading import TOTAL, Observed, Reading, likeliest, readings
-from instep.trainer.losses.remembering import REMEMBERS, remembered_object
 from instep.trainer.losses.samples import Part, Samples
+from instep.trainer.losses.script_state import ScriptState
 
 SUM = "is a sum over the samples, and is stated as their mean.\nReturn instep.Sum(loss)."
 OTHER_COUNT = (
@@ -84,19 +83,26 @@ class _HasCollectives(Exception):
 
 
 class Splitter:
-    """Every worker of the replica must make the same calls. Gradients are of `parameters`."""
+    """Every worker of the replica must make the same calls. Gradients are of `parameters`.
 
-    def __init__(self, engine: Engine, loss_fn: Any, parameters: Sequence[torch.Tensor]) -> None:
+    The `counters` are put back after each call of the loss, with those that `state` finds.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        loss_fn: Any,
+        parameters: Sequence[torch.Tensor],
+        state: ScriptState | None = None,
+        counters: Sequence[Place] = (),
+    ) -> None:
         self._engine, self._loss_fn, self._modules = engine, loss_fn, engine.parts.modules
         # A shard's gradient needs the reducer, and fp16's needs its loss scale.
         is_plain = not shards.has_shards(self._modules) and engine.parts.precision.name != "fp16"
         self._parameters = parameters if is_plain else []
         self._buffers = SavedBuffers.of(self._modules)
-        #: Counts of calls, which are put back after each run.
-        self.counters: list[Place] = []
-        #: The script's state before the loss's first pass. Given it, it finds counts and totals.
-        self.earlier: SavedPlaces | None = None
-        self.totals = SavedPlaces(())
+        self._state = state or ScriptState(engine.parts, loss_fn)
+        self._counters, self._has_examined = list(counters), False
         self._written = engine.parts.written.saved()
         self._forked = rng.ForkedRng(engine.world.device, engine.parts.generators_of(loss_fn))
         self._statistics = steady.WholeStatistics()
@@ -133,8 +139,8 @@ class Splitter:
         batches = samples.whole_and_parts(in_order=isinstance(self._loss_fn, GlobalLoss))
         if not all(each.samples for each in batches):
             return Verdict(unknown="there are too few samples")
-        if name := self._find_counters(*batches[:2]):
-            return Verdict(fault=REMEMBERS.format(name))
+        if self._state.is_due and (fault := self._remembering(batches)):
+            return Verdict(fault=fault)
         # As it is; with fixed noise; and with constant noise, since the pattern misleads where
         # the samples run along the last axis or are padded at their start.
         verdicts = []
@@ -142,10 +148,8 @@ class Splitter:
             verdicts.append(self._compare(batches, noise))
             if verdicts[-1].reading:
                 return verdicts[-1]
-            if noise is None and not self._passed:
-                run = partial(self._run, batches[0], False, is_whole=True)
-                if name := remembered_object(self._modules, self._loss_fn, run):
-                    return Verdict(fault=REMEMBERS.format(name), gap=verdicts[0].gap)
+            if not self._passed and (fault := self._remembering(batches)):
+                return Verdict(fault=fault, gap=verdicts[0].gap)
         is_fixed = not (verdicts[2].unknown or self._draws_in_python or samples.is_random)
         if is_fixed and self._is_repeatable(batches[0]):
             return next((each for each in verdicts[1:] if each.fault), verdicts[1])
@@ -222,24 +226,19 @@ class Splitter:
         first, *others = (self._run(batch, False, seed=seed, is_whole=True) for seed in range(3))
         return all(are_alike(first, each) for each in others)
 
-    def _find_counters(self, whole: Part, part: Part) -> str | None:
-        """Returns a number that the loss remembers, and that is no count."""
-        earlier, self.earlier = self.earlier, None
-        if earlier is None:
+    def _remembering(self, batches: list[Part]) -> str | None:
+        """The fault, if a call of the loss changes the next. It looks only once."""
+        if self._has_examined:
             return None
-        self._takes_gradients = whole.samples <= self._most_with_graph
-        saved, counters = self._buffers.numbers, self.counters
-        self._buffers.numbers, self.counters = SavedNumbers(()), []
+        self._has_examined = True
+        self._takes_gradients = batches[0].samples <= self._most_with_graph
+        whole, *parts = (partial(self._run, each, None, is_whole=True) for each in batches)
+        self._buffers = SavedBuffers(self._buffers.slots)  # The layers' numbers may now move.
         try:
-            runs = partial(self._run, whole, None, is_whole=True), partial(self._run, part, None)
-            now = state_of(self._modules, self._loss_fn)
-            self.totals, found, fault = remembered_numbers(now, earlier, *runs)
-            counters += found
+            return self._state.examine(self._loss_fn, whole, parts)
         finally:
-            self._buffers.numbers, self.counters = saved, counters
-            saved.restore()
-            restore(counters)
-        return fault
+            self._buffers = SavedBuffers.of(self._modules)
+            self._counters += [each._replace(start=each.get()) for each in self._state.counters]
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
@@ -261,7 +260,7 @@ class Splitter:
         fixed = steady.FixedNoise(bool(noise), seed)
         self._statistics.begin(records=is_whole)
         with ExitStack() as stack:
-            stack.callback(restore, self.counters)
+            stack.callback(restore, self._counters)
             for saved in (self._buffers, self._written):
                 stack.callback(saved.restore)
             modes: list[Any] = [forked, nothing_carried()]
