@@ -30,7 +30,7 @@ def weights_after(step, dtype, **settings):
     ids=str,
 )
 def test_the_bits_are_those_of_the_optimizers_own_step(dtype, fused, settings):
-    ours = weights_after(sgd.step, dtype, fused=fused, **settings)
+    ours = weights_after(sgd.step_any, dtype, fused=fused, **settings)
     theirs = weights_after(lambda optimizer: optimizer.step(), dtype, fused=fused, **settings)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -41,8 +41,8 @@ def test_hooks_and_a_patched_step_still_run():
     hooked, patched = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
     hooked.register_step_post_hook(lambda *_: heard.append("hook"))
     patched.step = lambda: heard.append("patch")
-    sgd.step(hooked)
-    sgd.step(patched)
+    sgd.step_any(hooked)
+    sgd.step_any(patched)
     assert heard == ["hook", "patch"]
 
 
@@ -50,7 +50,7 @@ def test_a_global_hook_still_runs():
     model, heard = mlp(), []
     cross_entropy(model, points(4).tensors).backward()
     with register_optimizer_step_pre_hook(lambda *_: heard.append("hook")):
-        sgd.step(torch.optim.SGD(model.parameters(), 0.1))
+        sgd.step_any(torch.optim.SGD(model.parameters(), 0.1))
     assert heard == ["hook"]
 
 
@@ -59,10 +59,10 @@ def test_plain_sgd_takes_the_shortcut_unless_torch_has_renamed_its_hooks(monkeyp
     cross_entropy(model, points(4).tensors).backward()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     monkeypatch.setattr(torch.optim.SGD, "step", lambda self: steps.append(self))
-    sgd.step(optimizer)
+    sgd.step_any(optimizer)
     assert steps == []
     del optimizer._optimizer_step_pre_hooks
-    sgd.step(optimizer)
+    sgd.step_any(optimizer)
     assert steps == [optimizer]
 
 
@@ -78,4 +78,4 @@ def test_fused_sgd_takes_a_parameter_that_joins_later():
         return model.state_dict()
 
     expected = weights(torch.optim.SGD.step, False)
-    torch.testing.assert_close(weights(sgd.step, True), expected)
+    torch.testing.assert_close(weights(sgd.step_any, True), expected)

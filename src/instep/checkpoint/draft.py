@@ -44,6 +44,8 @@ class Rows:
 
 
 class Draft:
+    """A snapshot as JSON documents, and the rows of its tensors that this worker will write."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._encoders = {SHARED: Encoder("The run's state"), OWN: Encoder("A worker's state")}
@@ -61,7 +63,7 @@ class Draft:
             if shared.sections[name] in snapshot.alike and not shards.is_shard(tensor)
         }
         #: If it is equal on all workers, they can divide the tensors that are alike.
-        self.outline = checksum(repr(self._alike).encode())
+        self.alike_checksum = checksum(repr(self._alike).encode())
         self.held: list[Rows] = []
 
     def take(self, rank: int, disk: list[int], divides: bool, staging: Staging | None) -> None:

@@ -97,7 +97,7 @@ class Resume:
         behind = [writer for writer, seen in listings.items() if seen.rewinds != self.rewinds]
         if behind:
             write = self._catalog.set_rewinds
-            self._on_all(lambda: write(self.rewinds) if rank in behind else None)
+            self._on_each(lambda: write(self.rewinds) if rank in behind else None)
 
     def _complete_commit(self, entry: Entry) -> None:
         """After a kill between two disks' commits. A disk prunes the files that it sees unnamed."""
@@ -110,7 +110,7 @@ class Resume:
             data = files.read(f"{CHECKPOINTS}/{name}") if rank == holder else None
             data = self._world.group.broadcast("resuming", data, holder)
             commit = partial(files.add_folder, f"{CHECKPOINTS}/{entry.name}", manifest.NAME, data)
-            self._on_all(lambda: commit() if rank in late else None)
+            self._on_each(lambda: commit() if rank in late else None)
 
     def _read(self, entry: Entry, selectors: Sequence[Selector]) -> Restored:
         world, files, where = self._world, self._folder.files, self._catalog.where(entry)
@@ -118,7 +118,7 @@ class Resume:
         holders = [writer for writer, held in self._held.items() if name in held]
         if not holders:
             raise Damaged(f"{entry.name}/{manifest.NAME}", MISSING)
-        opened = self._on_all(lambda: self._open(entry) if world.rank == holders[0] else None)
+        opened = self._on_each(lambda: self._open(entry) if world.rank == holders[0] else None)
         described, best, contents = world.group.broadcast("resuming", opened, holders[0])
 
         def select(shared: dict[str, Any], workers: Sequence[dict[str, Any]]) -> Restored:
@@ -131,10 +131,10 @@ class Resume:
             return replace(restored, workers=())
 
         if contents is not None:  # Format 1, which every worker now has whole.
-            return self._on_all(lambda: select(contents.shared(world.device), contents.workers()))
+            return self._on_each(lambda: select(contents.shared(world.device), contents.workers()))
         reader = Reader(files, described, where)
         self._fetch([described["shared"], *described["own"]])
-        restored = self._on_all(lambda: select(self._shared_state(reader), WorkerStates(reader)))
+        restored = self._on_each(lambda: select(self._shared_state(reader), WorkerStates(reader)))
         self._fill(reader, restored)
         return restored
 
@@ -157,7 +157,7 @@ class Resume:
     def _fill(self, reader: Reader, restored: Restored) -> None:
         anywhere = {name for writer in self._held for name in self._on_disk(writer)}
         states = [(restored.shared, self._world.device), (restored.own, CPU)]
-        plans = self._on_all(
+        plans = self._on_each(
             lambda: [
                 reader.plan(encoding.stored_in(state), self.on_this_disk(), anywhere)
                 for state, _ in states
@@ -165,7 +165,7 @@ class Resume:
         )
         self._fetch([file for plan in plans for file in plan])
         pairs = list(zip(states, plans, strict=True))
-        self._on_all(lambda: [reader.fill(state, plan, device) for (state, device), plan in pairs])
+        self._on_each(lambda: [reader.fill(state, plan, device) for (state, device), plan in pairs])
 
     def _fetch(self, files: list[str]) -> None:
         """Copy to this worker's disk those that only another one has."""
@@ -182,7 +182,7 @@ class Resume:
             if gained:
                 self._held[writer] |= gained
 
-    def _on_all(self, action: Callable[[], T]) -> T:
+    def _on_each(self, action: Callable[[], T]) -> T:
         """This worker's result. Damage that any worker finds is raised on all."""
         results = []
 

@@ -13,7 +13,7 @@ from instep.checkpoint.draft import Draft
 from instep.checkpoint.keep import Keep
 from instep.checkpoint.resuming import Resume
 from instep.checkpoint.staging import Staging
-from instep.checkpoint.writing import Writer, new_stem
+from instep.checkpoint.writing import DraftWriter, new_stem
 from instep.comm.collectives import failures
 from instep.errors import InstepError, MismatchError
 from instep.storage.run_folder import RunFolder
@@ -32,7 +32,7 @@ class CheckpointStore:
     def __init__(self, world: World, folder: RunFolder, keep: Keep) -> None:
         self._world, self._folder, self._keep = world, folder, keep
         self._catalog = Catalog(folder.files)
-        self._writer = Writer(world.group.for_background(), folder, self._catalog, keep)
+        self._writer = DraftWriter(world.group.for_background(), folder, self._catalog, keep)
         self._job: background.BackgroundJob | None = None
         self._serial, self.seconds_writing, self._staging = 0, 0.0, Staging(world.device)
 
@@ -72,8 +72,8 @@ class CheckpointStore:
             draft = None if error else Draft(snapshot)
         except InstepError as raised:
             draft, error = None, raised
-        mine = draft and (draft.outline, secrets.token_hex(4))
-        outline, token = failures.combine_or_raise(
+        mine = draft and (draft.alike_checksum, secrets.token_hex(4))
+        alike_checksum, token = failures.combine_or_raise(
             world.group, "checkpoint", mine, lambda a, b: a if a[0] == b[0] else (None, a[1]), error
         )
         assert draft is not None
@@ -86,7 +86,10 @@ class CheckpointStore:
             | snapshot.manifest
         )
         draft.take(
-            world.rank, self._folder.disk, outline is not None, None if wait else self._staging
+            world.rank,
+            self._folder.disk,
+            alike_checksum is not None,
+            None if wait else self._staging,
         )
         names = (
             Entry(steps, self._serial, name_of(self._serial, steps)),

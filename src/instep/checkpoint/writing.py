@@ -1,4 +1,7 @@
-"""Writing format 2. Each worker writes its draft, and the writer of each disk commits them."""
+"""Writing format 2. Each worker writes its draft, and the writer of each disk commits them.
+
+A *disk* is the workers that see the same run folder, and its *writer* is the first of them.
+"""
 
 import json
 from collections import defaultdict
@@ -51,8 +54,8 @@ class _Written(NamedTuple):
     report: dict[str, Any]
 
 
-class Writer:
-    """It may run in the background, so it talks through a group of its own."""
+class DraftWriter:
+    """Each worker has one. It may run in the background, so it talks in a group of its own."""
 
     def __init__(self, group: Group, folder: RunFolder, catalog: Catalog, keep: Keep) -> None:
         self._group, self._folder, self._catalog, self._keep = group, folder, catalog, keep
@@ -82,7 +85,7 @@ class Writer:
         3. The writers add the manifest, which commits the checkpoint, and then prune.
         """
         folder, on_disk, name = self._folder, self._group.among(self._folder.disk), entry.name
-        listed, present = self._on_all(lambda: self._list(draft))
+        listed, present = self._on_each(lambda: self._hash_pieces(draft))
         places: dict[str, Place] = {}
         by_rank: dict[int, _Written] = {}
 
@@ -100,14 +103,14 @@ class Writer:
 
         task = on_disk.through_first(_CALL, listed, lay_out)
         try:
-            mine = self._on_all(lambda: self._write_files(draft, task, stem))
+            mine = self._on_each(lambda: self._write_files(draft, task, stem))
             on_disk.through_first(
                 _CALL, mine, lambda all_: by_rank.update(zip(folder.disk, all_, strict=True))
             )
             if len(folder.disks) > 1:
                 self._share_between_disks(by_rank, present)
             written = [by_rank[rank] for rank in sorted(by_rank)]
-            first = self._on_all(lambda: self._describe(draft, written))
+            first = self._on_each(lambda: self._describe(draft, written))
             if len(folder.disks) > 1 and folder.is_writer:
                 first = self._writers().broadcast(_CALL, first)
             self._on_writers(lambda: self._commit(name, stem, first[0], first[1], written))
@@ -142,11 +145,11 @@ class Writer:
                     damaged.append(file)
         return damaged
 
-    def _on_all(self, action: Callable[[], T]) -> T:
+    def _on_each(self, action: Callable[[], T]) -> T:
         return each_on_its_own(self._group, _CALL, action)
 
     def _on_writers(self, action: Callable[[], None]) -> None:
-        self._on_all(lambda: action() if self._folder.is_writer else None)
+        self._on_each(lambda: action() if self._folder.is_writer else None)
 
     def _writers(self) -> Group:
         return self._group.among([disk[0] for disk in self._folder.disks])
@@ -167,7 +170,8 @@ class Writer:
         table = _joined(draft.tables[SHARED], written)
         return draft.snapshot.manifest, _document(draft.states[SHARED], table)
 
-    def _list(self, draft: Draft) -> tuple[list[Piece], dict[str, int]]:
+    def _hash_pieces(self, draft: Draft) -> tuple[list[Piece], dict[str, int]]:
+        """This worker's pieces, and on a writer the sizes of the last checkpoint's files."""
         for rows in draft.held:
             assert rows.data is not None
             rows.checksum = checksum(raw(rows.data))

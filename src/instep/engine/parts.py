@@ -58,6 +58,8 @@ class Setup(NamedTuple):
 
 
 class Parts:
+    """An `Engine`'s private objects, which `OpenPass` and `Trainer` work with."""
+
     def __init__(
         self,
         world: World,

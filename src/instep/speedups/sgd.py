@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 _EXTRAS = ("weight_decay", "nesterov", "maximize", "dampening")
 
 
-def step(optimizer: Optimizer) -> None:
+def step_any(optimizer: Optimizer) -> None:
     """`optimizer.step()`, or for plain SGD the very kernels that it would call."""
     if not (type(optimizer) is SGD and _has_plain_step(optimizer) and _step_sgd(optimizer)):
         groups = _partly_new_groups(optimizer) if type(optimizer) is SGD else []

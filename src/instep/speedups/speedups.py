@@ -27,7 +27,7 @@ class Speedups(Tuning):
 
     def step(self, optimizer: Optimizer) -> None:
         if self._world.exact or not adam.step_fused(optimizer):
-            sgd.step(optimizer)
+            sgd.step_any(optimizer)
 
     def leave_pass(self) -> None:
         super().leave_pass()

@@ -25,7 +25,7 @@ _REMEDIES = {
 
 
 @contextmanager
-def writing(path: Path | str) -> Iterator[None]:
+def write_errors(path: Path | str) -> Iterator[None]:
     """Turn the system's refusal into an error with the path and the cause."""
     try:
         yield
@@ -36,7 +36,7 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path | str) -> Iterator[None]:
+def read_errors(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -55,7 +55,7 @@ def sync_folder(path: Path) -> None:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """What the block writes replaces the file at once, and only if the block succeeds."""
     partial = path.with_name(f".{path.name}.instep-partial")
-    with writing(path):
+    with write_errors(path):
         try:
             with partial.open("wb") as file:
                 yield file
@@ -70,7 +70,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def append_line(path: Path, line: bytes) -> None:
     """A line that a kill has cut short is ended first, so that it spoils no other."""
-    with writing(path), path.open("a+b") as file:
+    with write_errors(path), path.open("a+b") as file:
         size = os.fstat(file.fileno()).st_size
         is_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" + line if is_cut else line)

@@ -34,17 +34,17 @@ class LocalFolder:
         self._path, self.location = path, str(path)
 
     def create(self) -> None:
-        with files.writing(self._path):
+        with files.write_errors(self._path):
             self._path.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> bytes | None:
-        with files.reading(self._path / name), suppress(FileNotFoundError, NotADirectoryError):
+        with files.read_errors(self._path / name), suppress(FileNotFoundError, NotADirectoryError):
             return (self._path / name).read_bytes()
         return None
 
     def read_into(self, name: str, spans: Sequence[Span]) -> bool:
         path = self._path / name
-        with files.reading(path), suppress(FileNotFoundError), path.open("rb") as file:
+        with files.read_errors(path), suppress(FileNotFoundError), path.open("rb") as file:
             return all(file.seek(at) == at and file.readinto(to) == len(to) for at, to in spans)
         return False
 
@@ -54,13 +54,13 @@ class LocalFolder:
         return None
 
     def size(self, name: str) -> int | None:
-        with files.reading(self._path / name), suppress(FileNotFoundError, NotADirectoryError):
+        with files.read_errors(self._path / name), suppress(FileNotFoundError, NotADirectoryError):
             return (self._path / name).stat().st_size
         return None
 
     def sizes(self, name: str) -> dict[str, int]:
         found, top = dict[str, int](), self._path / name
-        with files.reading(top), suppress(FileNotFoundError, NotADirectoryError):
+        with files.read_errors(top), suppress(FileNotFoundError, NotADirectoryError):
             for entry in list(os.scandir(top)):
                 if entry.is_dir():
                     inner = self.sizes(f"{name}/{entry.name}") or {"": 0}
@@ -75,7 +75,7 @@ class LocalFolder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        with files.writing(self._path / name):
+        with files.write_errors(self._path / name):
             for parent in reversed(Path(name).parents[:-1]):
                 with suppress(FileExistsError):
                     (self._path / parent).mkdir()
@@ -93,13 +93,13 @@ class LocalFolder:
             shutil.rmtree(self._path / hidden, ignore_errors=True)
 
     def rename(self, name: str, new_name: str) -> None:
-        with files.writing(self._path / new_name):
+        with files.write_errors(self._path / new_name):
             (self._path / name).rename(self._path / new_name)
             files.sync_folder((self._path / new_name).parent)
 
     def remove(self, names: Sequence[str]) -> None:
         for path in (self._path / name for name in names):
-            with files.writing(path), suppress(FileNotFoundError):
+            with files.write_errors(path), suppress(FileNotFoundError):
                 if not path.is_dir():
                     path.unlink()
                     continue
@@ -124,7 +124,7 @@ class _Flock:
     def acquire(self) -> bool:
         if self._file is not None and self._path.exists():
             return True
-        with files.writing(self._path.parent):
+        with files.write_errors(self._path.parent):
             file, deadline = self._path.open("ab"), time.monotonic() + _LOCK_SECONDS
             while True:
                 try:

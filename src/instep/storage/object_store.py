@@ -164,7 +164,7 @@ class ObjectFolder:
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         # Through a local file, so that the upload can be tried again.
-        with files.writing(f"a local copy of {name}"), tempfile.NamedTemporaryFile() as file:
+        with files.write_errors(f"a local copy of {name}"), tempfile.NamedTemporaryFile() as file:
             yield file
             file.flush()
             put = partial(self._store.put_file, file.name, **self._upload_options)

@@ -122,7 +122,7 @@ class MetricsLog:
             return
         if self._folder.files.is_local:
             self._folder.verify_lock()
-        with files.writing(self._path), self._path.open("ab") as log:
+        with files.write_errors(self._path), self._path.open("ab") as log:
             with _mapped(self._path) as written:
                 length = length_before(written, rows[0]["step"])
                 if len(written) > self._size or _FOREIGN.search(written, length):

@@ -53,6 +53,10 @@ class Loop:
     def is_training(self) -> bool:
         return self.is_inside and self.run.results.summary is None
 
+    @property
+    def _holds_untrained_batch(self) -> bool:
+        return self.batch is not None and not self._position.has_updated
+
     def batches(self, limit: int) -> Iterator[Batch]:
         with closing(self.epochs(sys.maxsize, limit)) as epochs:
             for epoch in epochs:
@@ -118,13 +122,13 @@ class Loop:
 
     def save_before_batch(self) -> None:
         """Keep the last good step, where all workers have just refused this one."""
-        is_untouched = self.batch is not None and not self._position.has_updated
-        if is_untouched and self._strategy.replicas == 1 and self.run.saver.has_unsaved_steps:
+        is_whole = self._holds_untrained_batch and self._strategy.replicas == 1
+        if is_whole and self.run.saver.has_unsaved_steps:
             with suppress(InstepError):  # The refusal is the error to show.
                 self._save_now()
 
     def _save_now(self) -> None:
-        is_untrained = self.batch is not None and not self._position.has_updated
+        is_untrained = self._holds_untrained_batch  # A resume must then give it again.
         self.source.move(-is_untrained)
         try:
             self.run.saver.save()
@@ -220,7 +224,7 @@ class Loop:
             return
         self._current.close()
         self._current = None
-        untrained, self.batch = self.batch is not None and not self._position.has_updated, None
+        untrained, self.batch = self._holds_untrained_batch, None
         self.source.move(-untrained)
         if self._exhausted:
             self._next_epoch()  # Or its closing code would run a second time.
