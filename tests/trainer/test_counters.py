@@ -1,9 +1,10 @@
 """Bare losses that read what their own passes have changed."""
 
+import copy
 import itertools
 from collections import deque
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -433,6 +434,21 @@ def keeping_a_mask_by_shape(layer, x):
     return x * layer.mask
 
 
+def keeping_a_buffer_by_shape(layer, x):
+    if layer.mask is None or layer.mask.shape != x.shape:
+        layer.mask = torch.full_like(x, 0.5)
+    return x * layer.mask
+
+
+def test_a_cache_may_be_a_buffer_that_starts_as_none():
+    def make():
+        layer = Layer(keeping_a_buffer_by_shape)
+        layer.register_buffer("mask", None, persistent=False)
+        return nn.Sequential(layer, mlp())
+
+    Trial(make_model=make).assert_right(2)
+
+
 def noting_the_largest(layer, x):
     layer.largest = max(layer.largest, x.abs().max().item())
     return x
@@ -469,3 +485,146 @@ def test_a_step_that_runs_again_counts_once_in_what_the_loss_keeps():
 
     size = with_an_outlier(71)[71][0].abs().max()
     torch.testing.assert_close(sum(on_all(2, work)), 3 * torch.tensor([96, 1, size]).double())
+
+
+def from_a_threshold_on(loss, kept):
+    kept.calls += 1
+    return loss * (0.3 if kept.calls > 12 else 1.0)
+
+
+def at_every_eighth_call(loss, kept):
+    kept.calls += 1
+    return loss + loss / 2 if kept.calls % 8 == 0 else loss
+
+
+def over_a_full_window(loss, kept):
+    kept.losses.append(loss.item())
+    return loss / np.mean(kept.losses[-10:]) if len(kept.losses) > 10 else loss
+
+
+def reading_late(function, **options):
+    kept = SimpleNamespace(calls=0, losses=[])
+    return Trial(lambda m, b: function(cross_entropy(m, b), kept), data=points(120), **options)
+
+
+@pytest.mark.parametrize("function", [from_a_threshold_on, at_every_eighth_call])
+def test_a_count_that_matters_late_is_right_with_one_call_a_step(function):
+    weights = on_all(3, lambda world: train(reading_late(function).trainer(world), 2))
+    assert_close(weights, reading_late(function).plain())
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "steps"),
+    [
+        (from_a_threshold_on, "calls", 4),
+        (at_every_eighth_call, "calls", 2),
+        (over_a_full_window, "losses", 3),
+    ],
+)
+def test_a_total_that_matters_late_stops_the_first_step_that_reads_it(function, name, steps):
+    def work(world):
+        with pytest.raises(instep.UsageError, match=f"reads SimpleNamespace.{name}"):
+            train(trainer := reading_late(function).trainer(world))
+        return trainer.steps
+
+    assert on_all(1, work) == [steps]
+
+
+def test_so_does_one_that_the_loop_switches_on():
+    def work(world):
+        kept = SimpleNamespace(weight=0.0, centre=torch.zeros(3))
+
+        def loss_fn(model, batch):
+            logits = model(batch[0])
+            kept.centre = 0.9 * kept.centre + 0.1 * logits.detach().mean(0)
+            return F.cross_entropy(logits - kept.weight * kept.centre, batch[1])
+
+        trainer = Trial(loss_fn).trainer(world)
+        with pytest.raises(instep.UsageError, match=r"reads SimpleNamespace\.centre"):
+            for batch in trainer.batches(20):
+                kept.weight = float(trainer.steps >= 9)
+                trainer.step(batch)
+        return trainer.steps
+
+    assert on_all(2, work) == [9, 9]
+
+
+def test_a_place_that_the_first_samples_make_is_named():
+    def centring(layer, x):
+        if not hasattr(layer, "mean"):
+            layer.mean = x.mean(0)
+        return x - layer.mean
+
+    first = {}
+    scaled = Trial(lambda m, b: (loss := cross_entropy(m, b)) / first.setdefault(0, loss.item()))
+    assert "reads the item 0" in scaled.stop(2)
+    assert "reads Layer.mean" in Trial(make_model=with_layer(centring)).stop(2)
+
+
+@pytest.mark.parametrize("guard", ["table", "calls"])
+def test_a_cache_that_the_first_pass_makes_is_left_alone(guard):
+    def caching(layer, x):
+        if not hasattr(layer, guard):
+            layer.table, layer.calls = torch.arange(6).double().cos(), 0
+        layer.calls += 1
+        return x * layer.table
+
+    Trial(make_model=with_layer(caching)).assert_right(2)
+
+
+def test_a_variable_in_another_of_the_scripts_files_is_named():
+    def work(world):
+        file = ModuleType("statistics_of_mine")
+        file.__file__, file.value = "statistics_of_mine.py", 1.0
+        script = {"F": F, "kept": file}
+        code = """def loss_fn(model, batch):
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+            kept.value = 0.9 * kept.value + 0.1 * loss.item()
+            return loss / kept.value"""
+        exec(compile(code, "train.py", "exec"), script)
+        train(Trial(script["loss_fn"]).trainer(world))
+
+    assert "reads value" in error_on(2, work)
+
+
+def with_a_moving_teacher(teacher):
+    def loss_fn(model, batch):
+        for theirs, own in zip(teacher.parameters(), model.parameters(), strict=True):
+            theirs.data.lerp_(own.data, 0.1)
+        return cross_entropy(model, batch) + F.mse_loss(model(batch[0]), teacher(batch[0]))
+
+    return loss_fn
+
+
+def test_a_teacher_that_the_loss_moves_must_be_in_state_and_move_once_a_step():
+    def work(world, is_named=True):
+        teacher = copy.deepcopy(mlp()).requires_grad_(False)
+        trial = Trial(with_a_moving_teacher(teacher), data=points(480), micro_batch=6)
+        return train(trial.trainer(world, state={"teacher": teacher} if is_named else {}), 2)
+
+    plain = Trial(with_a_moving_teacher(mlp().requires_grad_(False)), data=points(480)).plain()
+    assert_close(on_all(2, work), plain)
+    assert "writes to the parameter teacher." in error_on(1, work)
+    assert "weights of a Linear that is no part" in error_on(2, lambda w: work(w, False))
+
+
+def test_the_checks_add_nothing_to_a_new_meter_or_to_a_large_table():
+    def work(world):
+        confusion, totals, rows = torch.zeros(200, 200), {}, 0
+
+        def loss_fn(model, batch):
+            meter.rows += len(batch[1])
+            totals["rows"] = totals.get("rows", 0) + len(batch[1])
+            confusion[0, :3] += batch[1].bincount(minlength=3)
+            return cross_entropy(model, batch) * weight
+
+        trainer = Trial(loss_fn, data=points(48), micro_batch=6).trainer(world)
+        for epoch in trainer.epochs(17):  # The last begins with the second check.
+            meter, weight = SimpleNamespace(rows=0), 1 + trainer.steps // 20
+            for batch in epoch:
+                trainer.step(batch)
+            rows += meter.rows
+            last = totals.pop("rows")
+        return torch.tensor([rows, confusion.sum(), last])
+
+    assert sum(on_all(2, work)).tolist() == [17 * 48, 17 * 48, 48]

@@ -91,7 +91,7 @@ class Parts:
         skip, step = DeviceSkip(self.strategy.deferred, skips), self.shortcuts.step
         self.optimizers = Optimizers(model, optimizers, self.strategy, skip, step)
         self.carried, group = CarriedState(world), self.strategy.group
-        self.written = WrittenParameters(group, model, world.exact)
+        self.written = WrittenParameters(group, modules, world.exact)
         self.hooks: list[Hook] = [
             self.carried,
             GlobalBatchNorm(world, group, model, modules),

@@ -44,10 +44,11 @@ class SavedParameters:
 
 
 class WrittenParameters(Hook):
-    def __init__(self, group: Group, model: nn.Module, exact: bool) -> None:
+    def __init__(self, group: Group, modules: nn.Module, exact: bool) -> None:
         self._group, self._exact = group, exact
-        self._parameters = dict(model.named_parameters())
-        tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        named = modules.named_parameters()
+        self._parameters = {plain_name(n): p for n, p in named if not nn.parameter.is_lazy(p)}
+        tables = [m for m in modules.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         renormed = {id(table.weight) for table in tables if table.max_norm is not None}
         self._renormed = [name for name, p in self._parameters.items() if id(p) in renormed]
         #: Those that a forward pass is known to write to.
@@ -96,8 +97,8 @@ class WrittenParameters(Hook):
             snapshot.shared["written"] = self.names
 
     def load(self, restored: Restored) -> None:
-        saved = (name for name in restored.shared.get("written", ()) if name in self._parameters)
-        self.names = list(dict.fromkeys([*self.names, *saved]))
+        saved = map(plain_name, restored.shared.get("written", ()))
+        self.names = [n for n in dict.fromkeys([*self.names, *saved]) if n in self._parameters]
 
     def _take_writes(self, names: list[str]) -> None:
         """Note them, and undo them."""
@@ -124,7 +125,7 @@ class WrittenParameters(Hook):
             for name, (has_changed, values) in zip(self._parameters, histories, strict=True)
             if has_changed and name not in self._renormed
         }
-        if differing := [plain_name(name) for name in new if new[name]]:
+        if differing := [name for name in new if new[name]]:
             raise UsageError(
                 f"The forward pass writes to the parameter {name_some(differing)}, and "
                 "micro-batches write different values, so the result would depend on the split. "

@@ -106,6 +106,7 @@ class BareLosses(Hook):
         this.known.is_doubted = this.doubts > 0
         if this.is_watched:
             this.state.begin_pass()
+        this.state.is_one_call_a_step &= local.global_micro_batches == engine.world.size
         if this.known.reading and self._is_due(this):
             self._check(this, loss_fn, batch, None)
         self._running, loss = this, None
@@ -132,14 +133,14 @@ class BareLosses(Hook):
                 numbers.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], failed_readings)
             finally:
-                known.unchecked = None
+                known.unchecked, known.scales = None, set()
                 if versions is not None:
                     this.changes_its_batch = not versions or versions != _versions(local, this)
             local = spare
 
     def end_micro_batches(self) -> Sequence[int]:
         this = self._running
-        self._has_moved = this is not None and this.is_watched and this.state.has_moved()
+        self._has_moved = bool(this and this.is_watched and this.state.has_moved(this.known.scales))
         return (self._has_moved or bool(this and this.known.unchecked),)
 
     def check(self, equal: bool) -> None:

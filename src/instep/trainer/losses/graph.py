@@ -4,6 +4,7 @@ A loss is taken as a weighted sum of terms, each of which is one reduction to a 
 value is read only on a CPU and outside `capture`, so no host waits and a pass can be replayed.
 """
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from itertools import compress
@@ -38,6 +39,8 @@ class Term(NamedTuple):
     #: Whether its elements have unequal weights or a mask, and whether they are chosen by rank.
     is_weighted: bool = False
     is_ranked: bool = False
+    #: What else it is multiplied and divided by, as far as the host knows that.
+    scale: tuple[float, float] = (1, 1)
 
     @property
     def is_from_data(self) -> bool:
@@ -88,7 +91,8 @@ def terms_of(loss: Any) -> list[Term]:
                 below = list(_chain(node))
                 is_weighted = reads_values and any(map(_has_weights, below))
                 is_ranked = any(_name(each) in _RANKING for each in below)
-                found.append(term._replace(is_weighted=is_weighted, is_ranked=is_ranked))
+                scale = _on_host(factors), 1 if term.kind == DIVIDED else _on_host(divisors)
+                found.append(Term(*term[:3], is_weighted, is_ranked, scale))
             last = (divisors, factors) if term.kind == DIVIDED else (None, None)
         unvisited += [(each, divisors, factors) for each in reversed(inputs or ())]
     return found
@@ -114,6 +118,11 @@ def is_empty(term: Term) -> bool | torch.Tensor:
         return term.node
     found = (_keeps_nothing(node, _name(node)) for node in _chain(term.node))
     return reduce(or_, (each for each in found if each is not False), False)
+
+
+def _on_host(factors: tuple[Count, ...]) -> float:
+    known = (each for each in factors if getattr(each, "is_cpu", True))
+    return 1 if internals.is_recorded() else math.prod(map(float, known))
 
 
 def _chain(node: Any) -> Iterator[Any]:

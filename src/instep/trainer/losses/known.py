@@ -35,6 +35,8 @@ class KnownLoss:
         self.is_watched, self.is_doubted = True, False
         #: The first of this worker's micro-batches in the running pass that asks for a check.
         self.unchecked: Unchecked | None = None
+        #: The terms' weights on each of the running pass's micro-batches.
+        self.scales: set[Any] = set()
         self.adopt(readings[0] if readings else None)
 
     def adopt(self, reading: Reading | None) -> None:
@@ -71,11 +73,13 @@ class KnownLoss:
     def _stated(self, reading: Reading | None, micro_batch: MicroBatch, loss: Any) -> Any:
         is_usual = type(node := getattr(loss, "grad_fn", None)) is self._only_node
         if is_usual and reading and (count := graph.count_of_mean(node)) is not None:
+            self.scales.add(((1, 1),))
             return Mean(loss, reading.in_units(count))
         if not isinstance(loss, torch.Tensor | int | float):
             return loss  # The engine says what is wrong with it.
         elements = loss.numel() if isinstance(loss, torch.Tensor) else 1
         seen = Observed(graph.terms_of(loss), micro_batch.samples, elements)
+        self.scales.add(tuple(term.scale for term in seen.terms))
         if self.is_watched and len(self.forms) < _MOST_FORMS and self.unchecked is None:
             self._watch(micro_batch, loss, seen)
         count = (reading or Reading()).count_of(seen)

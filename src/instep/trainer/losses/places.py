@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import compress, islice
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ _MOST_ITEMS = 64
 _MOST_ELEMENTS = 1 << 20
 
 Address = tuple[int, Any]
+#: The value of a place that does not exist.
+ABSENT = object()
 
 
 class Place(NamedTuple):
@@ -44,25 +46,33 @@ class Place(NamedTuple):
         return id(self.holder), self.key
 
     def getter(self) -> Callable[[], Any]:
-        """It gives None for a place that is gone."""
+        """A quicker `get`."""
         if isinstance(self.holder, dict):
-            return partial(dict.get, self.holder, self.key)
+            return partial(dict.get, self.holder, self.key, ABSENT)
         is_quick = hasattr(self.holder, "__dict__") and not isinstance(self.holder, list)
-        return partial(getattr, self.holder, self.key, None) if is_quick else self.get
+        return partial(getattr, self.holder, self.key, ABSENT) if is_quick else self.get
 
     def get(self) -> Any:
+        holder, key = self.holder, self.key
+        if isinstance(holder, dict):
+            return dict.get(holder, key, ABSENT)
         try:
-            is_item = isinstance(self.holder, dict | list)
-            return self.holder[self.key] if is_item else getattr(self.holder, self.key)
-        except (LookupError, AttributeError, ValueError):
-            return None
+            return holder[key] if isinstance(holder, list) else getattr(holder, key)
+        except (IndexError, AttributeError, ValueError):
+            return ABSENT
 
     def put(self, value: Any) -> None:
-        if isinstance(self.holder, dict | list):
+        holder, key = self.holder, self.key
+        if value is ABSENT:
+            if isinstance(holder, dict):
+                holder.pop(key, None)
+            elif key in getattr(holder, "__dict__", ()):  # A buffer would lose its registration.
+                delattr(holder, key)
+        elif isinstance(holder, dict | list):
             with suppress(IndexError):  # The list has become shorter.
-                self.holder[self.key] = value
+                holder[key] = value
         else:
-            setattr(self.holder, self.key, value)
+            setattr(holder, key, value)
 
 
 class SavedPlaces:
@@ -156,10 +166,10 @@ def is_small(value: Any, most: int = _MOST_ELEMENTS) -> bool:
 def _places_of(holder: Any) -> Iterator[Place]:
     kind = type(holder).__name__
     if isinstance(holder, FunctionType):
-        script = holder.__globals__
-        yield from (
-            Place(script, k, k, script[k]) for k in names_in(holder.__code__) if k in script
-        )
+        script, names = holder.__globals__, names_in(holder.__code__)
+        files = [vars(each) for each in map(script.get, names) if _is_own_file(each)]
+        for table in (script, *files):
+            yield from (Place(table, k, k, table[k]) for k in names if k in table)
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has no value yet.
                 yield Place(cell, "cell_contents", name, cell.cell_contents)
@@ -185,6 +195,10 @@ def _is_the_scripts(value: Any) -> bool:
     if type(value) is FunctionType:
         return is_users(value.__code__.co_filename)
     return issubclass(type(value), _CONTAINERS) or _is_own(type(value))
+
+
+def _is_own_file(value: Any) -> bool:
+    return type(value) is ModuleType and is_users(vars(value).get("__file__") or torch.__file__)
 
 
 def _is_own(kind: type) -> bool:

@@ -9,12 +9,14 @@ and all else stops the training.
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from instep.trainer.losses.gaps import Result, are_alike, are_apart
 from instep.trainer.losses.places import (
+    ABSENT,
     Place,
     SavedPlaces,
     Stamps,
@@ -28,6 +30,7 @@ from instep.trainer.losses.places import (
 Run = Callable[[], Result]
 # Past most warm-ups. The next call is a multiple of most periods.
 _FAR = 55_439
+_MOST_CALLS = 64
 
 
 class Examination:
@@ -60,18 +63,42 @@ class Examination:
         #: The numbers that the loss reads, and that `Counters` must watch.
         self.counters: list[Place] = []
 
-    def remembered(self, parts: Sequence[Run]) -> str | None:
-        """The name of a place through which a pass changes the next, other than the `counters`."""
-        return self._among_numbers(parts[0]) or next(
+    def remembered(self, parts: Sequence[Run], past: list[Place]) -> str | None:
+        """The name of a place through which a pass changes the next, other than the `counters`.
+
+        `past` has what numbers were a step ago.
+        """
+        return self._among_numbers(parts[0], past) or next(
             filter(None, map(self._among_the_rest, parts)), None
         )
+
+    def made_from_samples(self, new: list[Place], parts: Sequence[Run]) -> str | None:
+        """The name of a `new` place, if other samples would have given it a value that matters."""
+        once = {each.address for each in self.set_once if not self._stays}
+        made = [each._replace(start=ABSENT) for each in new if each.address in once]
+
+        def run_without(absent: list[Place], run: Run) -> Result:
+            self.rewind()
+            restore(absent)
+            try:
+                return run()
+            finally:
+                self._now.restore()
+
+        with suppress(Exception):  # The script may not look for it before it reads it.
+            for part in parts if made else ():
+                first, again, anew = (run_without(each, part) for each in ([], [], made))
+                if are_alike(first, again) and are_apart(first, anew):
+                    named = (n for n in made if are_apart(first, run_without([n], part)))
+                    return next(named, made[0]).label
+        return None
 
     def rewind(self, among: Iterable[Place] | None = None) -> None:
         among = list(self._goes_back if among is None else among)
         self._now.restore(among)
         self._earlier.restore([] if self._has_flag else among)
 
-    def _among_numbers(self, part: Run) -> str | None:
+    def _among_numbers(self, part: Run, past: list[Place]) -> str | None:
         self.rewind(self.totals)
         moving = [n._replace(start=n.get()) for n in self.totals if is_number(n.get())]
         floats = [n._replace(start=n.get()) for n in self._stays if isinstance(n.get(), float)]
@@ -99,18 +126,30 @@ class Examination:
         moves = list(zip(moving, ends, run_from([], part)[1], strict=True))
         for label in dict.fromkeys(each.label for each in moving):
             these = [move for move in moves if move[0].label == label]
-            following = (n._replace(start=end) for n, end, _ in these)
-            far = (n._replace(start=n.start + (end - n.start) * _FAR) for n, end, _ in these)
+            counts, ends = [n for n, _, _ in these], [end for _, end, _ in these]
+            is_count = all(
+                end == on_part and n.address in self._earlier.places for n, end, on_part in these
+            )
+            calls = [*range(2, self._calls_of(counts[0], ends[0]) + 1)] * is_count
             # Outside a layer, a late count may make the script save a file or exit.
-            if matter(following) or (isinstance(these[0][0].holder, nn.Module) and matter(far)):
-                is_count = all(
-                    end == on_part and n.address in self._earlier.places
-                    for n, end, on_part in these
-                )
+            calls += [_FAR] * isinstance(counts[0].holder, nn.Module)
+            probes = [
+                [n._replace(start=end) for n, end, _ in these],
+                [n for n in past if n.label == label],
+                *(map(partial(_after, each), counts, ends) for each in calls),
+            ]
+            if any(map(matter, filter(None, probes))):
                 if not is_count or self._has_flag:
                     return label
-                self.counters += [n for n, _, _ in these]
+                self.counters += counts
         return None
+
+    def _calls_of(self, count: Place, after_one: Any) -> int:
+        """How many calls the pass has added to it."""
+        last = self._later.places.get(count.address, count).start
+        with suppress(ArithmeticError, TypeError, ValueError):
+            return min(_MOST_CALLS, int((last - count.start) / (after_one - count.start)))
+        return 0
 
     def _among_the_rest(self, part: Run) -> str | None:
         """Compares the part's loss as the first of a step, and after other samples."""
@@ -137,6 +176,10 @@ class Examination:
             return self._lost[0].label if self._lost else None
         named = (each for each in suspects if are_apart(first, run_after([each])))
         return next(named, (suspects + self._lost)[0]).label
+
+
+def _after(calls: int, count: Place, after_one: Any) -> Place:
+    return count._replace(start=count.start + (after_one - count.start) * calls)
 
 
 def _stands_alone(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Follows the script's variables and objects through the passes of one bare loss."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,11 @@ from instep.trainer.losses.places import (
     Place,
     SavedPlaces,
     Stamps,
+    is_array,
     is_number,
     is_small,
     places_in,
+    restore,
 )
 from instep.trainer.losses.remembering import Examination, Run
 
@@ -34,38 +36,61 @@ _MOST_EXAMINATIONS = 2
 
 
 class ScriptState:
-    """A pass that changes a place for the first time asks for an `Examination`. It is local."""
+    """It is local. A pass asks for an `Examination` when it first changes a place.
+
+    A total may begin to matter late. So a loss that keeps one is also examined at each check, and
+    the first times that its terms' weights change, or the loop changes a number.
+    """
 
     def __init__(self, parts: Parts, loss_fn: Any) -> None:
         self._parts, self._is_on_cpu = parts, parts.world.device.type == "cpu"
         #: Whether the next check begins with an examination.
         self.is_due = True
+        #: Whether each worker has had one micro-batch in each step, which keeps any count right.
+        self.is_one_call_a_step = True
         #: The numbers that were found for `Counters`.
         self.counters: list[Place] = []
         self._totals: dict[Address, Place] = {}
-        self._examined = Counter[Address]()
+        #: The totals that are numbers, as this step and the last one found them.
+        self._numbers: list[Place] = []
+        self._past: list[Place] = []
+        #: How often each changed place, or other cause, has led to an examination.
+        self._examined = Counter[Hashable]()
+        #: The running pass's other causes.
+        self._causes: list[Hashable] = []
+        self._scales: set[Any] = set()
         #: What the step's first pass has left, while that pass is being repeated.
         self._later: SavedPlaces | None = None
         self._before_check = SavedPlaces(())
-        self._places = self._find(loss_fn)
+        self._places, self._is_new = self._find(loss_fn), True
         self._watch()
 
     def begin_pass(self) -> None:
-        if moved := self._stamps.moved():
+        moved = self._stamps.moved()
+        if self._totals:
+            self._past, self._numbers = self._numbers, self._saved_numbers()
+            numbers = (each for each in moved if is_number(each.get()))
+            self._causes = [("the loop", each.address) for each in self._earlier.changed(numbers)]
+        if moved:
             self._stamps.renew()
             self._earlier.save(moved)
 
-    def has_moved(self) -> bool:
-        """Whether the pass has changed a place that must be examined."""
-        return self._later is None and bool(self._changed())
+    def has_moved(self, scales: set[Any]) -> bool:
+        """Whether the pass, whose terms had those weights, asks for an examination."""
+        if self._totals:
+            causes = self._causes + ["the weights"] * (not scales <= self._scales)
+            self._causes = [each for each in causes if self._examined[each] < _MOST_EXAMINATIONS]
+        self._scales = scales or self._scales
+        return self._later is None and bool(self._causes or self._changed())
 
     def hold(self) -> None:
         """The pass will run again, and only this first one may count in the script's totals."""
         if self._later is None:
             moved = self._changed()
-            self._examined.update(each.address for each in moved)
+            self._examined.update([*self._causes, *(each.address for each in moved)])
             totals = (each for each in self._totals.values() if not _is_beside_buffers(each))
             self._later = SavedPlaces([*moved, *totals])
+        restore(self._numbers)
 
     def end_step(self, has_succeeded: bool) -> None:
         later, self._later = self._later, None
@@ -77,36 +102,45 @@ class ScriptState:
     def checking(self) -> Iterator[None]:
         """The calls of the loss within the block add nothing to its totals."""
         self._before_check = SavedPlaces(self._totals.values())
+        self.is_due |= bool(self._totals)
         yield
         self._before_check.restore()
         self._before_check, self.is_due = SavedPlaces(()), False
+        self._numbers = self._saved_numbers()
         self._watch()
 
     def examine(self, loss_fn: Any, whole: Run, parts: Sequence[Run]) -> str | None:
         """The fault, if the loss remembers. It follows the words that name the loss."""
         known, later = {each.address for each in self._places}, self._later or SavedPlaces(())
-        self._places, numbers = self._find(loss_fn), SavedNumbers(self._parts.modules.modules())
-        if not self._totals and self.is_due:  # The pass may have made them.
-            later.save(each for each in self._places if each.address not in known)
-        found = None
+        self._places = self._find(loss_fn)
+        # What is new at the first examination, the first pass has made.
+        made = [each for each in self._places if self._is_new and each.address not in known]
+        self._is_new = False
+        later.save(made)
+        self._earlier.save(self._numbers)
+        found, numbers = None, SavedNumbers(self._parts.modules.modules())
         try:
             found = Examination(self._places, self._earlier, later, whole)
-            name = found.remembered(parts)
+            name = found.remembered(parts, self._past) or found.made_from_samples(made, parts)
         finally:
             numbers.restore()
             if found:
                 found.rewind()
+        # Any other the loop has made, as it may make a meter for each epoch.
+        known.update(later.places)
+        later.save(each for each in found.totals if each.address not in known)
         groups = set(map(id, self._groups()))
         for each in found.totals:
             if id(each.holder) in groups or isinstance(each.holder, LRScheduler):
                 return STEERS.format(each.label)
-        # A count that is found only now has been counted wrongly so far.
-        name = name or next((n.label for n in found.counters if n.address in self._totals), None)
+        if not self.is_one_call_a_step:  # A count that is found only now has been wrong so far.
+            late = self._totals.keys() - {each.address for each in self.counters}
+            name = name or next((n.label for n in found.counters if n.address in late), None)
         self._note(found)
         return name and REMEMBERS.format(name)
 
     def _note(self, found: Examination) -> None:
-        self.counters += found.counters
+        self.counters = list({n.address: n for n in self.counters + found.counters}.values())
         for each in found.totals + found.counters:
             self._examined[each.address] = _MOST_EXAMINATIONS
         # Holding a layer's last output would keep its memory.
@@ -118,7 +152,12 @@ class ScriptState:
     def _changed(self) -> list[Place]:
         """Reading a device's values would make the host wait, so there any assignment counts."""
         moved = self._stamps.moved()
-        return self._earlier.changed(moved) if moved and self._is_on_cpu else moved
+        if not moved or not self._is_on_cpu:
+            return moved
+        return self._earlier.changed(moved) + [each for each in moved if _is_large(each.get())]
+
+    def _saved_numbers(self) -> list[Place]:
+        return [p._replace(start=v) for p in self._totals.values() if is_number(v := p.get())]
 
     def _watch(self) -> None:
         watched = [p for p in self._places if self._examined[p.address] < _MOST_EXAMINATIONS]
@@ -134,6 +173,10 @@ class ScriptState:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._parts.replica.optimizers for group in each.param_groups]
+
+
+def _is_large(value: Any) -> bool:
+    return (is_array(value) or type(value) is list) and not is_small(value, _SMALL)
 
 
 def _is_beside_buffers(place: Place) -> bool:
