@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import instep
 from tests.processes import error_on, on_all
-from tests.reference import assert_close, cross_entropy, mlp, points, train
+from tests.reference import assert_close, cross_entropy, mlp, plain_loop, points, train
 from tests.trainer.test_module_state import Layer
-from tests.trials import Trial
+from tests.trials import Trial, momentum
 
 pytestmark = [pytest.mark.warm, pytest.mark.sampled(3)]
 
@@ -628,3 +628,71 @@ def test_the_checks_add_nothing_to_a_new_meter_or_to_a_large_table():
         return torch.tensor([rows, confusion.sum(), last])
 
     assert sum(on_all(2, work)).tolist() == [17 * 48, 17 * 48, 48]
+
+
+def cached_by_epoch(x, kept):
+    if kept.epoch != kept.cached:
+        kept.cached, kept.temperature = kept.epoch, 0.8 * kept.temperature
+    return x / kept.temperature
+
+
+def a_tensor_by_epoch(x, kept):
+    if kept.epoch != kept.cached:
+        kept.cached, kept.shift = kept.epoch, kept.shift + kept.epoch / 4
+    return x + kept.shift
+
+
+def in_place_from_a_late_epoch(x, kept):
+    return x.mul_(0.5) if kept.epoch >= 2 else x
+
+
+def made_beside_a_set(x, kept):
+    if kept.epoch and "table" not in kept.made:
+        kept.made.add("table")
+        kept.table = torch.arange(6).double().cos()
+    return x * kept.table if kept.epoch else x
+
+
+def keeping_the_last_used(x, kept):
+    if len(x) in kept.masks:
+        kept.order.remove(len(x))
+    kept.order.append(len(x))
+    mask = kept.masks.setdefault(len(x), torch.full_like(x, 0.5))
+    if len(kept.order) > 2:
+        del kept.masks[kept.order.pop(0)]
+    return x * mask
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        cached_by_epoch,
+        a_tensor_by_epoch,
+        in_place_from_a_late_epoch,
+        made_beside_a_set,
+        keeping_the_last_used,
+    ],
+)
+@pytest.mark.parametrize(("workers", "micro_batch"), [(2, 3), (3, None)])
+def test_a_loss_that_keeps_a_log_may_follow_the_epoch(function, workers, micro_batch):
+    def work(world):
+        kept = SimpleNamespace(cached=-1, temperature=2.0, shift=torch.zeros(6), table=None)
+        kept.made, kept.masks, kept.order, kept.classes = set(), {}, [], np.zeros(3)
+
+        def loss_fn(model, batch):
+            np.add.at(kept.classes, batch[1].numpy(), 1)
+            return F.cross_entropy(model(function(batch[0], kept)), batch[1])
+
+        trial = Trial(loss_fn, data=points(34), micro_batch=micro_batch)
+        trainer = trial.trainer(world) if world else None
+        model = trainer.model if world else mlp()
+        optimizer = momentum(model)
+        loops = trainer.epochs(5) if world else [DataLoader(trial.data, 12)] * 5
+        for kept.epoch, batches in enumerate(loops):
+            for batch in batches:
+                trainer.step(batch) if world else plain_loop(model, optimizer, loss_fn, [batch])
+        return model.state_dict(), kept.classes
+
+    (weights, classes), (expected, counted) = zip(*on_all(workers, work), strict=True), work(None)
+    assert_close(weights, expected)
+    assert sum(classes).tolist() == counted.tolist()

@@ -76,6 +76,8 @@ def _buffers(module: nn.Module) -> list[int]:
 
 def _weights(module: nn.Module) -> dict[int, int]:
     """By identity, since sharding and offloading put other tensors in a parameter's place."""
+    if getattr(module, "max_norm", None):  # Each worker scales the rows that it reads.
+        return {}
     plain = filter(checksums.is_plain, module.parameters(recurse=False))
     small = [each for each in plain if each.numel() <= _MOST_ELEMENTS]
     with internals.outside_dispatch_modes():

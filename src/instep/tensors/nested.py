@@ -118,22 +118,22 @@ def map_tensors(value: Any, move: Callable[[Any], Any]) -> Any:
     return rebuilt(value, {key: map_tensors(item, move) for key, item in fields.items()})
 
 
-def cloned(value: Any, deep: bool = True) -> Any:
-    """A copy for a function that may change it. Unless it is `deep`, it shares the tensors."""
+def cloned(value: Any) -> Any:
+    """A copy for a function that may change it."""
     if isinstance(value, torch.Tensor):
-        return value.clone() if deep else value
-    if isinstance(value, list):
-        return [cloned(item, deep) for item in value]
+        return value.clone()
+    if isinstance(value, list) or type(value) is tuple:
+        return (list if isinstance(value, list) else tuple)(map(cloned, value))
     is_opaque = isinstance(value, Mapping) and not isinstance(value, dict | UserDict)
     if not (is_opaque and hasattr(value, "to")) and (fields := fields_of(value)) is not None:
-        return rebuilt(value, {key: cloned(item, deep) for key, item in fields.items()})
+        return rebuilt(value, {key: cloned(item) for key, item in fields.items()})
     with suppress(Exception):  # An open file, say, has no copy.
-        if deep and (isinstance(value, np.ndarray) or hasattr(type(value), "__deepcopy__")):
+        if isinstance(value, np.ndarray) or hasattr(type(value), "__deepcopy__"):
             return copy.deepcopy(value)
         if hasattr(value, "__dict__") and (made := copy.copy(value)) is not value:
             # Not all of it, since it may refer to a vocabulary or to the whole data set.
             own = vars(made)
-            own |= {key: cloned(each, deep) for key, each in own.items() if _is_of_a_batch(each)}
+            own |= {key: cloned(each) for key, each in own.items() if _is_of_a_batch(each)}
             return made
     return value
 

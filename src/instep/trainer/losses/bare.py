@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from instep import internals
 from instep.base.batches import LocalBatch, MicroBatch
 from instep.base.state import Restored, Snapshot
 from instep.data.loader import Loader
@@ -64,7 +63,7 @@ class _Checked:
     doubts: int = 4
     #: For a reading and a form that it does not fit, the reading that does.
     instead: dict[Any, Reading | None] = field(default_factory=dict)
-    changes_its_batch: bool | None = None
+    has_run: bool = False
     #: For a model that the script has compiled, a backend that leaves the loss's count readable.
     backend: Any = None
 
@@ -124,7 +123,7 @@ class BareLosses(Hook):
         failed_readings: list[Reading | None] = []
         is_early = engine.parts.position.age < _EARLY_STEPS  # Most repeats are there.
         while True:
-            spare, versions = _spare(local, this.changes_its_batch), _versions(local, this)
+            spare = _copied(local) if this.is_watched or not this.has_run else local
             numbers = SavedNumbers(engine.parts.modules.modules() if is_early else ())
             try:
                 with this.compiling():
@@ -133,9 +132,7 @@ class BareLosses(Hook):
                 numbers.restore()
                 self._settle(this, loss_fn, batch, repeat.args[0], failed_readings)
             finally:
-                known.unchecked, known.scales = None, set()
-                if versions is not None:
-                    this.changes_its_batch = not versions or versions != _versions(local, this)
+                known.unchecked, known.scales, this.has_run = None, set(), True
             local = spare
 
     def end_micro_batches(self) -> Sequence[int]:
@@ -203,7 +200,7 @@ class BareLosses(Hook):
             return
         if verdict.fault and not splitter.is_stated:
             _stop(loss_fn, verdict)
-        self.counters.watch(this.state.counters)
+        self.counters.watch(this.state.counters, this.state.floats)
         seen = splitter.seen or ([new.seen] if new else [])
         if suspect and verdict.reading and _is_hidden(verdict.reading, seen[0], suspect.seen):
             if this.backend or parts.options.compile:
@@ -309,16 +306,7 @@ def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     return found
 
 
-def _spare(local: LocalBatch, changes_tensors: bool | None) -> LocalBatch:
+def _copied(local: LocalBatch) -> LocalBatch:
     """For a second pass, since a function may pop a batch's labels, or work on it in place."""
-    deep, first = changes_tensors is not False, local.micro_batches and local.micro_batches[0].data
-    if not deep and type(first) is tuple and set(map(type, first)) == {torch.Tensor}:
-        return local
-    copies = [each._replace(data=nested.cloned(each.data, deep)) for each in local.micro_batches]
+    copies = [each._replace(data=nested.cloned(each.data)) for each in local.micro_batches]
     return local._replace(micro_batches=copies)
-
-
-def _versions(local: LocalBatch, this: _Checked) -> list[int] | None:
-    if this.changes_its_batch is not None or not local.micro_batches:
-        return None
-    return [internals.version(tensor) for tensor in nested.tensors(local.micro_batches[0].data)]

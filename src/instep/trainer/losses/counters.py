@@ -28,12 +28,14 @@ class Counters(Hook):
     def __init__(self, group: Group) -> None:
         self._group = group
         self._numbers: list[Place] = []
+        self._floats: list[Place] = []
 
-    def watch(self, numbers: list[Place]) -> None:
-        """Every worker must have found the same ones."""
-        found = self._group.gather("checking the loss", {each.label for each in numbers})
+    def watch(self, numbers: list[Place], floats: list[Place]) -> None:
+        """Every worker must have found the same ones. The `floats` are only compared."""
+        found = self._group.gather("checking the loss", {each.label for each in numbers + floats})
         _refuse(set.union(*found) - set.intersection(*found))
         self._numbers = list({each.address: each for each in self._numbers + numbers}.values())
+        self._floats = list({each.address: each for each in self._floats + floats}.values())
 
     def saved(self) -> list[Place]:
         return [each._replace(start=each.get()) for each in self._numbers]
@@ -55,19 +57,19 @@ class Counters(Hook):
     def begin(self, this: Pass) -> bool:
         self._numbers = self.saved()
         self._ends: set[tuple[Any, ...]] = set()
-        this.carries |= bool(self._numbers)
-        return bool(self._numbers)
+        this.carries |= (is_needed := bool(self._numbers or self._floats))
+        return is_needed
 
     def before_forward(self, micro_batch: MicroBatch) -> None:
         restore(self._numbers)
 
     def after_backward(self, micro_batch: MicroBatch) -> None:
         if micro_batch.samples:
-            self._ends.add(tuple(each.get() for each in self._numbers))
+            self._ends.add(tuple(each.get() for each in self._numbers + self._floats))
 
     def check(self, equal: bool) -> None:
         self._ends = self._group.combine("step", self._ends, operator.or_)
-        pairs = zip(self._numbers, zip(*self._ends, strict=True), strict=False)
+        pairs = zip(self._numbers + self._floats, zip(*self._ends, strict=True), strict=False)
         _refuse({each.label for each, ends in pairs if len(set(ends)) > 1})
 
     def commit(self, applied: object) -> None:

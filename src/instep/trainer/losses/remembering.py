@@ -34,7 +34,7 @@ _MOST_CALLS = 64
 
 
 class Examination:
-    """Making it runs the loss twice. `rewind` then puts back what can go back.
+    """Making it runs the loss twice. `end` then undoes what it has tried.
 
     `earlier` has the places' values from before a pass, and `later` those that the pass changed.
     """
@@ -59,47 +59,58 @@ class Examination:
         values = [each.get() for each in self.set_once]
         self._has_flag = any(type(each) is bool for each in values)
         self._stays = [] if all(map(_stands_alone, values)) else self.set_once
-        self._goes_back = self.totals + ([] if self._stays else self.set_once)
-        #: The numbers that the loss reads, and that `Counters` must watch.
+        self._as_set = SavedPlaces([] if self._stays else self.set_once)
+        self._goes_back = [*self.totals, *self._as_set.places.values()]
+        #: What the loss reads and `Counters` must watch: counts, and floats that cannot go back.
         self.counters: list[Place] = []
+        self.floats: list[Place] = []
 
-    def remembered(self, parts: Sequence[Run], past: list[Place]) -> str | None:
+    def remembered(self, parts: Sequence[Run], past: list[Place], new: list[Place]) -> str | None:
         """The name of a place through which a pass changes the next, other than the `counters`.
 
-        `past` has what numbers were a step ago.
+        `past` has what numbers were a step ago, and the first pass has made the `new` places.
         """
-        return self._among_numbers(parts[0], past) or next(
-            filter(None, map(self._among_the_rest, parts)), None
-        )
+        probes = [partial(self._among_numbers, parts[0], past)]
+        probes += [partial(self._among_the_rest, part) for part in parts]
+        probes += [partial(self._among_the_new, part, new) for part in parts]
+        for probe in probes:
+            with suppress(Exception):  # A place may not make sense without one that stays.
+                if name := probe():
+                    return name
+        return None
 
-    def made_from_samples(self, new: list[Place], parts: Sequence[Run]) -> str | None:
-        """The name of a `new` place, if other samples would have given it a value that matters."""
-        once = {each.address for each in self.set_once if not self._stays}
-        made = [each._replace(start=ABSENT) for each in new if each.address in once]
+    def end(self) -> None:
+        """Only numbers go back to before the pass: whatever says that a cache is filled may not."""
+        self._now.restore(self.totals)
+        self._as_set.restore()
+        before = (self._earlier.places.get(each.address) for each in self.totals)
+        restore(each for each in before if each and is_number(each.start) and not self._has_flag)
 
-        def run_without(absent: list[Place], run: Run) -> Result:
-            self.rewind()
+    def _among_the_new(self, part: Run, new: list[Place]) -> str | None:
+        """Compares the part's loss with those places, and when it makes them itself."""
+        made = [each._replace(start=ABSENT) for each in new if each.address in self._as_set.places]
+
+        def run_without(absent: list[Place]) -> Result:
+            self._rewind()
             restore(absent)
             try:
-                return run()
+                return part()
             finally:
                 self._now.restore()
 
-        with suppress(Exception):  # The script may not look for it before it reads it.
-            for part in parts if made else ():
-                first, again, anew = (run_without(each, part) for each in ([], [], made))
-                if are_alike(first, again) and are_apart(first, anew):
-                    named = (n for n in made if are_apart(first, run_without([n], part)))
-                    return next(named, made[0]).label
-        return None
+        if not made or not are_alike(first := run_without([]), run_without([])):
+            return None
+        if not are_apart(first, run_without(made)):
+            return None
+        return next((n for n in made if are_apart(first, run_without([n]))), made[0]).label
 
-    def rewind(self, among: Iterable[Place] | None = None) -> None:
+    def _rewind(self, among: Iterable[Place] | None = None) -> None:
         among = list(self._goes_back if among is None else among)
         self._now.restore(among)
         self._earlier.restore([] if self._has_flag else among)
 
     def _among_numbers(self, part: Run, past: list[Place]) -> str | None:
-        self.rewind(self.totals)
+        self._rewind(self.totals)
         moving = [n._replace(start=n.get()) for n in self.totals if is_number(n.get())]
         floats = [n._replace(start=n.get()) for n in self._stays if isinstance(n.get(), float)]
         if not moving and not floats:
@@ -110,7 +121,7 @@ class Examination:
             try:
                 return run(), [end if is_number(end := n.get()) else None for n in moving]
             finally:
-                self.rewind(self.totals)
+                self._rewind(self.totals)
                 restore(floats)
 
         def matter(values: Iterable[Place]) -> bool:
@@ -122,7 +133,7 @@ class Examination:
         if not are_alike(first, run_from([])[0]):
             return None
         if floats and matter(n._replace(start=2 * n.start + 1) for n in floats):
-            self.counters += floats
+            self.floats = floats
         moves = list(zip(moving, ends, run_from([], part)[1], strict=True))
         for label in dict.fromkeys(each.label for each in moving):
             these = [move for move in moves if move[0].label == label]
@@ -157,14 +168,14 @@ class Examination:
         suspects = [each for each in self._goes_back if each.address not in held]
         if not suspects and not self._lost:
             return None
-        self.rewind()
+        self._rewind()
         self._later.restore(suspects)
         restore(self.counters)
         self._whole()
         afterwards = SavedPlaces(suspects)
 
         def run_after(moved: list[Place]) -> Result:
-            self.rewind()
+            self._rewind()
             afterwards.restore(moved)
             restore(self.counters)
             return part()

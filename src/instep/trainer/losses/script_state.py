@@ -1,6 +1,6 @@
 """Follows the script's variables and objects through the passes of one bare loss."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +13,7 @@ from instep.engine.parts import Parts
 from instep.parallel.buffers import Buffers, SavedNumbers
 from instep.trainer.losses.counters import REMEMBERS
 from instep.trainer.losses.places import (
+    ABSENT,
     Address,
     Place,
     SavedPlaces,
@@ -50,6 +51,7 @@ class ScriptState:
         self.is_one_call_a_step = True
         #: The numbers that were found for `Counters`.
         self.counters: list[Place] = []
+        self.floats: list[Place] = []
         self._totals: dict[Address, Place] = {}
         #: The totals that are numbers, as this step and the last one found them.
         self._numbers: list[Place] = []
@@ -81,7 +83,8 @@ class ScriptState:
             causes = self._causes + ["the weights"] * (not scales <= self._scales)
             self._causes = [each for each in causes if self._examined[each] < _MOST_EXAMINATIONS]
         self._scales = scales or self._scales
-        return self._later is None and bool(self._causes or self._changed())
+        is_new = (self._examined[each.address] < _MOST_EXAMINATIONS for each in self._changed())
+        return self._later is None and (bool(self._causes) or any(is_new))
 
     def hold(self) -> None:
         """The pass will run again, and only this first one may count in the script's totals."""
@@ -95,8 +98,11 @@ class ScriptState:
     def end_step(self, has_succeeded: bool) -> None:
         later, self._later = self._later, None
         if later and has_succeeded:
+            totals, places = self._totals.keys(), later.places
+            has_cache = any(_may_order_a_cache(places[at]) for at in places.keys() - totals)
             counters = {each.address for each in self.counters}
-            later.restore(each for at, each in later.places.items() if at not in counters)
+            back = (places.keys() & totals if has_cache else places.keys()) - counters
+            later.restore(each for at, each in places.items() if at in back)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -121,14 +127,14 @@ class ScriptState:
         found, numbers = None, SavedNumbers(self._parts.modules.modules())
         try:
             found = Examination(self._places, self._earlier, later, whole)
-            name = found.remembered(parts, self._past) or found.made_from_samples(made, parts)
+            name = found.remembered(parts, self._past, made)
         finally:
             numbers.restore()
             if found:
-                found.rewind()
-        # Any other the loop has made, as it may make a meter for each epoch.
-        known.update(later.places)
-        later.save(each for each in found.totals if each.address not in known)
+                found.end()
+        # `hold` has missed a NumPy array, or a meter that the loop has made anew.
+        missed = (each for each in found.totals if each.address not in later.places)
+        later.save(each for each in missed if each.address not in known or is_array(each.start))
         groups = set(map(id, self._groups()))
         for each in found.totals:
             if id(each.holder) in groups or isinstance(each.holder, LRScheduler):
@@ -141,7 +147,8 @@ class ScriptState:
 
     def _note(self, found: Examination) -> None:
         self.counters = list({n.address: n for n in self.counters + found.counters}.values())
-        for each in found.totals + found.counters:
+        self.floats += found.floats
+        for each in found.totals + found.floats:
             self._examined[each.address] = _MOST_EXAMINATIONS
         # Holding a layer's last output would keep its memory.
         new = [each for each in found.totals if each.address not in self._totals]
@@ -160,7 +167,12 @@ class ScriptState:
         return [p._replace(start=v) for p in self._totals.values() if is_number(v := p.get())]
 
     def _watch(self) -> None:
-        watched = [p for p in self._places if self._examined[p.address] < _MOST_EXAMINATIONS]
+        def is_watched(place: Place) -> bool:
+            """A whole number always is, since it may say when another place is due to change."""
+            is_guard = isinstance(place.get(), int) and place.address not in self._totals
+            return is_guard or self._examined[place.address] < _MOST_EXAMINATIONS
+
+        watched = list(filter(is_watched, self._places))
         self._stamps, self._earlier = Stamps(watched), SavedPlaces(watched, _SMALL)
 
     def _find(self, loss_fn: Any) -> list[Place]:
@@ -173,6 +185,11 @@ class ScriptState:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._parts.replica.optimizers for group in each.param_groups]
+
+
+def _may_order_a_cache(place: Place) -> bool:
+    """A cache that drops keys or lists them cannot go back, since its new keys would stay."""
+    return place.start is ABSENT or bool({type(place.start), type(place.holder)} & {list, deque})
 
 
 def _is_large(value: Any) -> bool:
