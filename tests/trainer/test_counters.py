@@ -611,11 +611,14 @@ def test_a_teacher_that_the_loss_moves_must_be_in_state_and_move_once_a_step():
 def test_the_checks_add_nothing_to_a_new_meter_or_to_a_large_table():
     def work(world):
         confusion, totals, rows = torch.zeros(200, 200), {}, 0
+        in_lists = [[0] * 3 for _ in range(3)]
 
         def loss_fn(model, batch):
             meter.rows += len(batch[1])
             totals["rows"] = totals.get("rows", 0) + len(batch[1])
             confusion[0, :3] += batch[1].bincount(minlength=3)
+            for label, guess in zip(batch[1], batch[0][:, :3].argmax(1), strict=True):
+                in_lists[label][guess] += 1
             return cross_entropy(model, batch) * weight
 
         trainer = Trial(loss_fn, data=points(48), micro_batch=6).trainer(world)
@@ -625,9 +628,9 @@ def test_the_checks_add_nothing_to_a_new_meter_or_to_a_large_table():
                 trainer.step(batch)
             rows += meter.rows
             last = totals.pop("rows")
-        return torch.tensor([rows, confusion.sum(), last])
+        return torch.tensor([rows, confusion.sum(), np.sum(in_lists), last])
 
-    assert sum(on_all(2, work)).tolist() == [17 * 48, 17 * 48, 48]
+    assert sum(on_all(2, work)).tolist() == [17 * 48] * 3 + [48]
 
 
 def cached_by_epoch(x, kept):
@@ -696,3 +699,17 @@ def test_a_loss_that_keeps_a_log_may_follow_the_epoch(function, workers, micro_b
     (weights, classes), (expected, counted) = zip(*on_all(workers, work), strict=True), work(None)
     assert_close(weights, expected)
     assert sum(classes).tolist() == counted.tolist()
+
+
+def test_a_frozen_table_outside_the_model_may_scale_its_rows():
+    def trial():
+        torch.manual_seed(0)
+        table = nn.Embedding(30, 3, max_norm=0.5).double().requires_grad_(False)
+
+        def loss_fn(model, batch):
+            return F.mse_loss(model(batch[0]), table((batch[0][:, 0].abs() * 50).long() % 30))
+
+        return Trial(loss_fn)
+
+    weights = on_all(2, lambda world: train(trial().trainer(world), 2))
+    assert_close(weights, trial().plain(), tolerance=1e-7)  # torch adds 1e-7 to a row's norm.

@@ -63,6 +63,8 @@ class ScriptState:
         self._scales: set[Any] = set()
         #: What the step's first pass has left, while that pass is being repeated.
         self._later: SavedPlaces | None = None
+        #: One that drops its keys or lists them cannot go back, since its new keys would stay.
+        self._has_cache = False
         self._before_check = SavedPlaces(())
         self._places, self._is_new = self._find(loss_fn), True
         self._watch()
@@ -98,11 +100,9 @@ class ScriptState:
     def end_step(self, has_succeeded: bool) -> None:
         later, self._later = self._later, None
         if later and has_succeeded:
-            totals, places = self._totals.keys(), later.places
-            has_cache = any(_may_order_a_cache(places[at]) for at in places.keys() - totals)
             counters = {each.address for each in self.counters}
-            back = (places.keys() & totals if has_cache else places.keys()) - counters
-            later.restore(each for at, each in places.items() if at in back)
+            back = (self._totals if self._has_cache else later.places).keys() - counters
+            later.restore(each for at, each in later.places.items() if at in back)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -148,6 +148,8 @@ class ScriptState:
     def _note(self, found: Examination) -> None:
         self.counters = list({n.address: n for n in self.counters + found.counters}.values())
         self.floats += found.floats
+        once = (each.get() for each in found.set_once)
+        self._has_cache = any(each is ABSENT or type(each) in (list, deque) for each in once)
         for each in found.totals + found.floats:
             self._examined[each.address] = _MOST_EXAMINATIONS
         # Holding a layer's last output would keep its memory.
@@ -185,11 +187,6 @@ class ScriptState:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._parts.replica.optimizers for group in each.param_groups]
-
-
-def _may_order_a_cache(place: Place) -> bool:
-    """A cache that drops keys or lists them cannot go back, since its new keys would stay."""
-    return place.start is ABSENT or bool({type(place.start), type(place.holder)} & {list, deque})
 
 
 def _is_large(value: Any) -> bool:
