@@ -107,3 +107,24 @@ def test_products_go_through_onednn_in_the_tuned_trainers_passes_only():
     ((tuned, plain, outside),) = on_all(1, work)
     assert tuned >= 2
     assert (plain, outside) == (0, 0)
+
+
+def test_what_tune_changes_for_a_pass_is_not_taken_for_the_scripts_state():
+    rows = torch.utils.data.TensorDataset(torch.randn(80, 3, 4, 4), torch.randint(8, (80,)))
+
+    def work(world):
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 1), torch.nn.Flatten())
+        loader, calls = instep.Loader(rows, 8, micro_batch=4), []
+        tuning._LEAST_GAIN = float("inf")  # So that all is chosen.
+        trainer = instep.Trainer(world, model, sgd(model), cross_entropy, loader, tune=True)
+        for batch in trainer.batches(10):
+            with torch.profiler.profile(
+                activities=[torch.profiler.ProfilerActivity.CPU]
+            ) as profile:
+                trainer.step(batch)
+            calls.append([each.name for each in profile.events()].count("aten::conv2d"))
+        return trainer.engine.parts.shortcuts.choices, calls
+
+    ((choices, calls),) = on_all(1, work)
+    assert tuning.POINTWISE in choices
+    assert calls[1:] == [2] * 9

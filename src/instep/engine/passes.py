@@ -137,8 +137,8 @@ class OpenPass:
         except Exception as raised:
             error = raised
         finally:
+            self._parts.shortcuts.leave_pass()  # First, or a hook would see what it has changed.
             to_compare = [n for hook in self._this.hooks for n in hook.end_micro_batches()]
-            self._parts.shortcuts.leave_pass()
             self._parts.forked_rng.__exit__()
             # Otherwise a cycle would keep the batch and the graph until the next collection.
             self._values, self.micro_batches, self._this.loss = {}, iter(()), None

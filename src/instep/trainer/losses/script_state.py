@@ -58,7 +58,7 @@ class ScriptState:
         self._past: list[Place] = []
         #: How often each changed place, or other cause, has led to an examination.
         self._examined = Counter[Hashable]()
-        #: The running pass's other causes.
+        #: The running pass's causes.
         self._causes: list[Hashable] = []
         self._scales: set[Any] = set()
         #: What the step's first pass has left, while that pass is being repeated.
@@ -71,6 +71,7 @@ class ScriptState:
 
     def begin_pass(self) -> None:
         moved = self._stamps.moved()
+        self._causes = []
         if self._totals:
             self._past, self._numbers = self._numbers, self._saved_numbers()
             numbers = (each for each in moved if is_number(each.get()))
@@ -81,20 +82,20 @@ class ScriptState:
 
     def has_moved(self, scales: set[Any]) -> bool:
         """Whether the pass, whose terms had those weights, asks for an examination."""
-        if self._totals:
-            causes = self._causes + ["the weights"] * (not scales <= self._scales)
-            self._causes = [each for each in causes if self._examined[each] < _MOST_EXAMINATIONS]
+        if self._totals and not scales <= self._scales:
+            self._causes.append("the weights")
         self._scales = scales or self._scales
-        is_new = (self._examined[each.address] < _MOST_EXAMINATIONS for each in self._changed())
-        return self._later is None and (bool(self._causes) or any(is_new))
+        if self._later is not None:
+            return False
+        self._causes += (each.address for each in self._changed())
+        return any(self._examined[each] < _MOST_EXAMINATIONS for each in self._causes)
 
     def hold(self) -> None:
         """The pass will run again, and only this first one may count in the script's totals."""
         if self._later is None:
-            moved = self._changed()
-            self._examined.update([*self._causes, *(each.address for each in moved)])
+            self._examined.update(set(self._causes))
             totals = (each for each in self._totals.values() if not _is_beside_buffers(each))
-            self._later = SavedPlaces([*moved, *totals])
+            self._later = SavedPlaces([*self._changed(), *totals])
         restore(self._numbers)
 
     def end_step(self, has_succeeded: bool) -> None:
