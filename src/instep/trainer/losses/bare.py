@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from instep.base.batches import LocalBatch, MicroBatch
+from instep.base.batches import MicroBatch
 from instep.base.state import Restored, Snapshot
 from instep.data.loader import Loader
 from instep.engine.compiling import Compiler
@@ -123,7 +123,9 @@ class BareLosses(Hook):
         failed_readings: list[Reading | None] = []
         is_early = engine.parts.position.age < _EARLY_STEPS  # Most repeats are there.
         while True:
-            spare = _copied(local) if this.is_watched or not this.has_run else local
+            # For a second pass: a function may pop a batch's labels, or work on it in place.
+            spare = [each.data for each in local.micro_batches]
+            spare = nested.cloned(spare) if this.is_watched or not this.has_run else spare
             numbers = SavedNumbers(engine.parts.modules.modules() if is_early else ())
             try:
                 with this.compiling():
@@ -133,7 +135,8 @@ class BareLosses(Hook):
                 self._settle(this, loss_fn, batch, repeat.args[0], failed_readings)
             finally:
                 known.unchecked, known.scales, this.has_run = None, set(), True
-            local = spare
+            pairs = zip(local.micro_batches, spare, strict=True)
+            local = local._replace(micro_batches=[each._replace(data=data) for each, data in pairs])
 
     def end_micro_batches(self) -> Sequence[int]:
         this = self._running
@@ -304,9 +307,3 @@ def _last(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
             found.append(parameter)
             room -= parameter.numel()
     return found
-
-
-def _copied(local: LocalBatch) -> LocalBatch:
-    """For a second pass, since a function may pop a batch's labels, or work on it in place."""
-    copies = [each._replace(data=nested.cloned(each.data)) for each in local.micro_batches]
-    return local._replace(micro_batches=copies)

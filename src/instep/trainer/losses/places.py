@@ -47,10 +47,10 @@ class Place(NamedTuple):
 
     def getter(self) -> Callable[[], Any]:
         """A quicker `get`."""
-        if isinstance(self.holder, dict):
-            return partial(dict.get, self.holder, self.key, ABSENT)
-        is_quick = hasattr(self.holder, "__dict__") and not isinstance(self.holder, list)
-        return partial(getattr, self.holder, self.key, ABSENT) if is_quick else self.get
+        holder = self.holder
+        table: Any = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
+        is_quick = isinstance(table, dict) and dict.__contains__(table, self.key)
+        return partial(dict.get, table, self.key, ABSENT) if is_quick else self.get
 
     def get(self) -> Any:
         holder, key = self.holder, self.key
@@ -120,7 +120,7 @@ class Stamps:
     def moved(self) -> list[Place]:
         """Since the last `renew`."""
         flags = list(map(operator.is_not, map(operator.call, self._getters), self._values))
-        if (stamps := self._of_mutable()) != self._stamps:
+        if self._mutable and (stamps := self._of_mutable()) != self._stamps:
             for number, before, now in zip(self._mutable, self._stamps, stamps, strict=True):
                 flags[number] |= before != now
         return list(compress(self._places, flags))

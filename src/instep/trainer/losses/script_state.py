@@ -87,7 +87,7 @@ class ScriptState:
         self._scales = scales or self._scales
         if self._later is not None:
             return False
-        self._causes += (each.address for each in self._changed())
+        self._causes += [each.address for each in self._changed()]
         return any(self._examined[each] < _MOST_EXAMINATIONS for each in self._causes)
 
     def hold(self) -> None:
