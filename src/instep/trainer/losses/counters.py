@@ -13,7 +13,7 @@ from instep.comm.collectives.group import Group
 from instep.engine.hooks import Hook, Pass
 from instep.errors import UsageError, name_some
 from instep.tracebacks import current_line
-from instep.trainer.losses.places import Place, restore
+from instep.trainer.losses.places import Place, distinct, restore
 
 REMEMBERS = (
     "reads {}, which its forward pass changes, so each worker would keep its own.\nMake it a "
@@ -34,11 +34,11 @@ class Counters(Hook):
         """Every worker must have found the same ones. The `floats` are only compared."""
         found = self._group.gather("checking the loss", {each.label for each in numbers + floats})
         _refuse(set.union(*found) - set.intersection(*found))
-        self._numbers = list({each.address: each for each in self._numbers + numbers}.values())
-        self._floats = list({each.address: each for each in self._floats + floats}.values())
+        self._numbers = distinct(self._numbers + numbers)
+        self._floats = distinct(self._floats + floats)
 
     def saved(self) -> list[Place]:
-        return [each._replace(start=each.get()) for each in self._numbers]
+        return [each.now() for each in self._numbers]
 
     @contextmanager
     def unmoved(self, call: str) -> Iterator[None]:

@@ -92,7 +92,9 @@ def terms_of(loss: Any) -> list[Term]:
                 is_weighted = reads_values and any(map(_has_weights, below))
                 is_ranked = any(_name(each) in _RANKING for each in below)
                 scale = _on_host(factors), 1 if term.kind == DIVIDED else _on_host(divisors)
-                found.append(Term(*term[:3], is_weighted, is_ranked, scale))
+                found.append(
+                    term._replace(is_weighted=is_weighted, is_ranked=is_ranked, scale=scale)
+                )
             last = (divisors, factors) if term.kind == DIVIDED else (None, None)
         unvisited += [(each, divisors, factors) for each in reversed(inputs or ())]
     return found

@@ -45,6 +45,9 @@ class Place(NamedTuple):
     def address(self) -> Address:
         return id(self.holder), self.key
 
+    def now(self) -> "Place":
+        return self._replace(start=self.get())
+
     def getter(self) -> Callable[[], Any]:
         """A quicker `get`."""
         holder = self.holder
@@ -85,9 +88,9 @@ class SavedPlaces:
         self.save(places)
 
     def save(self, places: Iterable[Place]) -> None:
-        for each in places:
-            value, address = each.get(), each.address
-            self.places[address] = Place(*each[:3], value)
+        for each in map(Place.now, places):
+            value, address = each.start, each.address
+            self.places[address] = each
             self._copies[address] = _copy(value) if is_small(value, self._most) else value
 
     def changed(self, among: Iterable[Place] | None = None) -> list[Place]:
@@ -139,8 +142,11 @@ def places_in(modules: nn.Module, loss_fn: Any, *more: Any) -> list[Place]:
     named = [each.start for each in found if issubclass(type(each.start), type)]
     for kind in filter(_is_own, dict.fromkeys([*named, *map(type, holders)])):
         found += [Place(kind, k, f"{kind.__name__}.{k}", v) for k, v in vars(kind).items()]
-    values = (each for each in found if not _is_code_or_table(each.start))
-    return list({each.address: each for each in values}.values())
+    return distinct(each for each in found if not _is_code_or_table(each.start))
+
+
+def distinct(places: Iterable[Place]) -> list[Place]:
+    return list({each.address: each for each in places}.values())
 
 
 def restore(places: Iterable[Place]) -> None:
@@ -198,7 +204,8 @@ def _is_the_scripts(value: Any) -> bool:
 
 
 def _is_own_file(value: Any) -> bool:
-    return type(value) is ModuleType and is_users(vars(value).get("__file__") or torch.__file__)
+    file = vars(value).get("__file__") if type(value) is ModuleType else None
+    return is_users(file) if file else False
 
 
 def _is_own(kind: type) -> bool:

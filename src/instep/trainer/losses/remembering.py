@@ -111,8 +111,8 @@ class Examination:
 
     def _among_numbers(self, part: Run, past: list[Place]) -> str | None:
         self._rewind(self.totals)
-        moving = [n._replace(start=n.get()) for n in self.totals if is_number(n.get())]
-        floats = [n._replace(start=n.get()) for n in self._stays if isinstance(n.get(), float)]
+        moving = [n.now() for n in self.totals if is_number(n.get())]
+        floats = [n.now() for n in self._stays if isinstance(n.get(), float)]
         if not moving and not floats:
             return None
 

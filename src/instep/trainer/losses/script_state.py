@@ -18,6 +18,7 @@ from instep.trainer.losses.places import (
     Place,
     SavedPlaces,
     Stamps,
+    distinct,
     is_array,
     is_number,
     is_small,
@@ -147,7 +148,7 @@ class ScriptState:
         return name and REMEMBERS.format(name)
 
     def _note(self, found: Examination) -> None:
-        self.counters = list({n.address: n for n in self.counters + found.counters}.values())
+        self.counters = distinct(self.counters + found.counters)
         self.floats += found.floats
         once = (each.get() for each in found.set_once)
         self._has_cache = any(each is ABSENT or type(each) in (list, deque) for each in once)
@@ -167,7 +168,7 @@ class ScriptState:
         return self._earlier.changed(moved) + [each for each in moved if _is_large(each.get())]
 
     def _saved_numbers(self) -> list[Place]:
-        return [p._replace(start=v) for p in self._totals.values() if is_number(v := p.get())]
+        return [each.now() for each in self._totals.values() if is_number(each.get())]
 
     def _watch(self) -> None:
         def is_watched(place: Place) -> bool:

@@ -238,7 +238,7 @@ class Splitter:
             return self._state.examine(self._loss_fn, whole, parts)
         finally:
             self._buffers = SavedBuffers.of(self._modules)
-            self._counters += [each._replace(start=each.get()) for each in self._state.counters]
+            self._counters += [each.now() for each in self._state.counters]
 
     def _draws_by_row(self, batches: list[Part]) -> bool:
         """Whether these batches get other draws, though torch's are fixed and the seed is one."""
